@@ -1,0 +1,184 @@
+package volumes
+
+import (
+	"context"
+	"time"
+)
+
+// Driver is what a provider implements. The [Client] orders, batches, caps,
+// retries and judges; a driver knows which calls its cloud needs.
+//
+// All methods may be called concurrently. Those that take a context return
+// promptly when it ends, send every wire request through the [Gate], and do not
+// retry what the client would: they classify an error and return it.
+type Driver interface {
+	// Info describes the driver. It is called once, by [New].
+	Info() DriverInfo
+
+	// ParseNode turns any spelling of a node into a key, with no I/O. The ID has
+	// no surrounding space and is not empty. A key parses to itself. An error
+	// should match [ErrInvalidID].
+	ParseNode(id NodeID) (NodeRef, error)
+
+	// ParseVolume is ParseNode for a volume. The node fills in whatever the ID
+	// leaves out, such as a zone. It is called for every volume of every verify.
+	ParseVolume(node NodeKey, id VolumeID) (VolumeKey, error)
+
+	// Check refuses, with [ErrUnsupported] and no I/O, an intent whose options
+	// the cloud cannot honour.
+	Check(intent Intent) error
+
+	// Locate is called before writing to a node that has no write under way.
+	// Where two keys can name one node, it finds the canonical one, and should
+	// answer from memory when it can. A node that does not exist is no error:
+	// return its key as it is, and let Apply see that it is gone.
+	Locate(ctx context.Context, gate *Gate, node NodeKey) (Location, error)
+
+	// Describe reads distinct nodes of one shard, in as few calls as it can, and
+	// returns one view per query, in order. Every answer comes from a request
+	// sent after Describe was called. An error fails all the nodes; a fault that
+	// touches only some belongs in their views. The client keeps the views, and
+	// never changes them or the queries.
+	Describe(ctx context.Context, gate *Gate, queries []NodeQuery) ([]NodeView, error)
+
+	// List reads every node in the driver's scope. If nodes may be missing, it
+	// returns an error along with the views that it has.
+	List(ctx context.Context, gate *Gate) ([]NodeView, error)
+
+	// Apply makes a batch of changes to one node. The usual shape is: read the
+	// node, wait out any write already under way in the cloud, [Batch.Observe],
+	// send what is still open with [Gate.Write], wait for it, read, and Observe
+	// again. An earlier attempt, or an earlier process, may have done the work.
+	//
+	// A change succeeds only through Observe. If Apply returns nil with changes
+	// still open, the client reads the node itself and judges them. An error
+	// fails every open change; one that was sent is then [ErrUnconfirmed]. Use
+	// [Change.Fail] for a failure that is known, or that touches only some.
+	//
+	// The context outlives the callers once anything was sent.
+	Apply(ctx context.Context, gate *Gate, batch *Batch) error
+
+	// Release frees what the driver holds on the server, and returns when its
+	// goroutines have ended. [Client.Shutdown] calls it last. The driver stays
+	// usable by another client.
+	Release(ctx context.Context, gate *Gate) error
+}
+
+// DriverInfo is what the client needs to know about a driver.
+type DriverInfo struct {
+	_ struct{}
+	// Name is the provider's short name, such as "ebs". It is required.
+	Name string
+	// Caps are the defaults for those in [Options]. A zero cap is no limit.
+	Caps Caps
+	// BatchesPerNode bounds the Apply calls running on one node: 1 where a VM
+	// takes one write at a time. Zero is no limit.
+	BatchesPerNode int
+	// BatchSize bounds the changes in one Apply. Zero is no limit.
+	BatchSize int
+	// Gather is how long a node's first change waits for others to join it.
+	Gather time.Duration
+	// PollInterval is the default for the one in [Options]. Zero means 2 s.
+	PollInterval time.Duration
+	// LateEffect is how long after a write's request failed unclearly the cloud
+	// might still act on it. Writes that it could undo are held back that long.
+	// Zero means 30 s.
+	LateEffect time.Duration
+	// PublishContext returns the CSI publish context that the cloud's node
+	// plugin expects. It may be nil.
+	PublishContext func(Attachment) map[string]string
+}
+
+// Caps bound concurrent writes.
+type Caps struct {
+	_ struct{}
+	// PerNode bounds the changes under way on one node.
+	PerNode int
+	// PerGroup bounds the batches under way in one group, such as a scale set
+	// or a vCenter.
+	PerGroup int
+	// Overall bounds all the batches under way.
+	Overall int
+}
+
+// NodeKey is a driver's normal form of a [NodeID].
+type NodeKey string
+
+// VolumeKey is a driver's normal form of a [VolumeID]. Writes are ordered by it.
+type VolumeKey string
+
+// NodeRef is a parsed node ID.
+type NodeRef struct {
+	_   struct{}
+	Key NodeKey
+	// Shard names the nodes that are read together, such as a zone. Shards are
+	// described in parallel, and one never waits for another.
+	Shard string
+}
+
+// Location places a node for writing.
+type Location struct {
+	_ struct{}
+	// Key is the node's canonical key. Empty means the key that was asked about.
+	Key NodeKey
+	// Group is what [Caps] PerGroup counts by. Empty means no group.
+	Group string
+}
+
+// NodeQuery asks a driver about one node.
+type NodeQuery struct {
+	_    struct{}
+	Node NodeKey
+	// Volumes are the ones that callers asked about, possibly with repeats. The
+	// view lists all disks regardless; these are the ones whose absence will be
+	// reported as Detached, so a driver confirms or resolves them if it must.
+	Volumes []VolumeKey
+}
+
+// NodeView is one node as a driver read it.
+type NodeView struct {
+	_ struct{}
+	// Key is the node's canonical key. A view with no Key is no answer.
+	Key NodeKey
+	// Aliases are other keys known to name this node.
+	Aliases  []NodeKey
+	State    NodeState
+	Instance Instance
+	// Disks is complete: a volume that is not in it is Detached. That holds for
+	// a gone node too, so list the asked volumes that the cloud still shows on
+	// it. For a volume that could not be told, add a Disk with Err.
+	Disks []Disk
+	// Err means that the node's disks could not be read.
+	Err error
+}
+
+// Disk is one volume in a [NodeView].
+type Disk struct {
+	_   struct{}
+	Key VolumeKey
+	// Aliases are other keys that name this disk, such as an asked-for path that
+	// resolved to it.
+	Aliases []VolumeKey
+	// ID is the volume as the cloud's CSI driver spells it. Empty means Key.
+	ID         VolumeID
+	State      State
+	Attachment Attachment
+	// Boot marks the boot disk, which is never changed and is listed only when
+	// asked for by name.
+	Boot bool
+	// Err means that this volume's state could not be told.
+	Err error
+}
+
+// Intent is one wanted change, with its IDs parsed.
+type Intent struct {
+	_      struct{}
+	Action Action
+	Volume VolumeKey
+	// ReadOnly, Shared, Force and Options are the request's. Options is nil or
+	// was made for this driver, and may be a struct or a pointer to one.
+	ReadOnly bool
+	Shared   bool
+	Force    bool
+	Options  AttachOptions
+}
