@@ -1,0 +1,220 @@
+package backoff
+
+import "time"
+
+const (
+	// After this many strikes a scope cools down and sends single probes.
+	strikeLimit   = 3
+	firstCooldown = 500 * time.Millisecond
+	maxCooldown   = 5 * time.Second
+	maxStrikes    = strikeLimit + 4 // Enough to reach maxCooldown.
+	// Refusals come quickly, so a probe that is still out after probePatience
+	// has been accepted: it may be a long poll.
+	probePatience = 2 * time.Second
+	// skewShare is the part of a window by which a server's clock may lag ours.
+	skewShare = 6
+)
+
+// ticket identifies a call that was let through.
+type ticket struct {
+	number uint64 // From 1, in order of sending.
+	sent   time.Time
+}
+
+// scope decides when the next call to one quota may go. The limiter's mutex
+// guards it.
+type scope struct {
+	name  string
+	users int // Calls waiting or in flight.
+	used  time.Time
+	line  line
+
+	quota       quota
+	pacer       pacer
+	window      windowUse
+	goodput     meter
+	pausedUntil time.Time
+
+	// Calls numbered up to staleThrough left before the last reaction to a
+	// throttle. Their fate says nothing about that reaction.
+	staleThrough uint64
+	strikes      int     // One more at each throttle, halved at each success.
+	resumeRate   float64 // The rate when the strikes began.
+	probing      bool    // One call at a time, until one is accepted.
+	probe        ticket  // The probe in flight, if any.
+}
+
+// windowUse learns the size of a fixed window from where the last one ran out.
+type windowUse struct {
+	start    time.Time
+	accepted int // Sent and not refused.
+	ranOut   bool
+	expected int // Pacing starts at this many calls; zero for never.
+}
+
+// wait returns how long to wait before asking again whether a call may go,
+// leaving aside that many tokens for others. Zero means now.
+func (s *scope) wait(aside int, now time.Time) time.Duration {
+	if now.Before(s.pausedUntil) {
+		return s.pausedUntil.Sub(now)
+	}
+	if s.probe.number != 0 {
+		if left := s.probe.sent.Add(probePatience).Sub(now); left > 0 {
+			return left
+		}
+		s.accepted(s.probe, now)
+	}
+	s.advance(now)
+	n := float64(aside + 1)
+	return max(s.quota.wait(n, now), s.pacer.wait(n, now))
+}
+
+func (s *scope) advance(now time.Time) {
+	release := float64(releaseRate)
+	if s.quota.Window == 0 && s.quota.Rate > 0 {
+		release = max(2*s.quota.Rate, searchRate)
+	}
+	s.pacer.refill(release, now)
+	if s.quota.Window == 0 {
+		return
+	}
+	if start := now.Truncate(s.quota.Window); !start.Equal(s.window.start) {
+		last := s.window
+		s.window, s.pacer = windowUse{start: start}, pacer{}
+		if last.ranOut && start.Sub(last.start) == s.quota.Window {
+			s.window.expected = last.expected
+			if last.accepted > 0 {
+				s.window.expected = max(1, last.accepted*19/20)
+			}
+		}
+	}
+}
+
+// send accounts for a call, for which wait has just returned zero.
+func (s *scope) send(t ticket) {
+	s.quota.take(t.sent)
+	s.pacer.take()
+	if s.probing {
+		s.probe = t
+	}
+	if s.quota.Window == 0 {
+		return
+	}
+	s.window.accepted++
+	if s.window.accepted == s.window.expected {
+		s.pacer.restart(searchRate, true, t.sent)
+	}
+	if s.quota.wait(1, t.sent) > 0 {
+		s.pause(s.quota.boundaryAfter(t.sent))
+		s.probing, s.probe, s.staleThrough = true, ticket{}, t.number
+	}
+}
+
+// unsend gives back the quota of a call that was let through but not made.
+func (s *scope) unsend() {
+	s.quota.refund()
+	s.pacer.refund()
+}
+
+// leave ends a call's use of the scope. The ticket is zero if it never went.
+func (s *scope) leave(t ticket, now time.Time) {
+	s.users--
+	s.used = now
+	if s.probe.number == t.number {
+		s.probe = ticket{}
+	}
+}
+
+func (s *scope) accepted(t ticket, now time.Time) {
+	s.goodput.add(now)
+	if t.number <= s.staleThrough {
+		return
+	}
+	if s.probing && s.quota.Window == 0 {
+		s.pacer.restart(max(s.resumeRate/2, 1), true, now)
+	}
+	s.probing, s.probe = false, ticket{}
+	s.strikes /= 2
+}
+
+// refused reacts to a throttle. lastSent is the number of the newest call.
+func (s *scope) refused(t ticket, retryAfter time.Duration, lastSent uint64, now time.Time) {
+	s.advance(now)
+	if s.quota.Window > 0 && !t.sent.Before(s.window.start) {
+		s.window.accepted--
+		s.window.ranOut = true
+		s.quota.refund()
+	}
+	if t.number > s.staleThrough {
+		s.staleThrough = lastSent
+		var cooldown time.Duration
+		if s.quota.Window > 0 {
+			cooldown = s.awaitWindow(t, now)
+		} else {
+			cooldown = s.slowDown(now)
+		}
+		s.probe = ticket{}
+		if retryAfter == 0 {
+			s.pause(now.Add(cooldown))
+		}
+	}
+	s.pause(now.Add(retryAfter))
+	if retryAfter > 0 && s.pacer.active() {
+		s.pacer.since = s.pausedUntil
+	}
+}
+
+// slowDown lowers the rate and returns the cool-down that is due, if any.
+func (s *scope) slowDown(now time.Time) time.Duration {
+	start := max(searchRate, s.goodput.rate(now)/2)
+	if s.quota.Rate > 0 {
+		start = max(1, s.quota.Rate*deepestCut)
+	}
+	switch {
+	case !s.pacer.active():
+		s.pacer.restart(start, true, now)
+	case !s.pacer.limiting:
+		// Demand stayed below the rate, which therefore says little of the quota.
+		s.pacer.restart(min(start, s.pacer.rate(now)*deepestCut), true, now)
+	default:
+		s.pacer.cut(now)
+	}
+	if s.strikes == 0 {
+		s.resumeRate = s.pacer.base
+	}
+	s.strikes = min(s.strikes+1, maxStrikes)
+	if s.strikes < strikeLimit {
+		return 0
+	}
+	s.probing = true
+	// The cool-downs alone space the probes.
+	s.pacer.restart(max(s.pacer.base, 1), false, now)
+	return min(firstCooldown<<(s.strikes-strikeLimit), maxCooldown)
+}
+
+// awaitWindow returns the time until the server's next window is likely open.
+func (s *scope) awaitWindow(t ticket, now time.Time) time.Duration {
+	wasProbe := s.probing
+	s.probing = true
+	age := t.sent.Sub(t.sent.Truncate(s.quota.Window))
+	if wasProbe && age < s.quota.Window/skewShare {
+		// The server may still be in the last window. Double the allowance.
+		return max(age, s.quota.Window/60)
+	}
+	return s.quota.boundaryAfter(t.sent).Sub(now)
+}
+
+func (s *scope) pause(until time.Time) {
+	if until.After(s.pausedUntil) {
+		s.pausedUntil = until
+	}
+}
+
+// expired reports whether the scope is idle and owes the server nothing.
+func (s *scope) expired(now time.Time) bool {
+	if s.users > 0 || now.Sub(s.used) < idleExpiry || now.Before(s.pausedUntil) {
+		return false
+	}
+	s.quota.refill(now)
+	return s.quota.tokens == s.quota.size
+}
