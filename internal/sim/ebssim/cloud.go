@@ -1,0 +1,321 @@
+// Package ebssim simulates the part of EC2 that attaches EBS volumes, at the
+// level of its wire protocol. It refuses what EC2 is documented or reported to
+// refuse, and any parameter or filter that it does not implement.
+package ebssim
+
+import (
+	"cmp"
+	"context"
+	"crypto/sha256"
+	"fmt"
+	"maps"
+	"math/rand/v2"
+	"net/http"
+	"sync"
+	"time"
+
+	"github.com/aws/aws-sdk-go-v2/aws"
+	"github.com/aws/aws-sdk-go-v2/service/ec2"
+
+	"github.com/attachkit/attachkit/internal/simnet"
+	"github.com/attachkit/attachkit/volumes"
+)
+
+// Where objects live unless their spec says otherwise.
+const (
+	Region      = "us-east-1"
+	DefaultZone = "us-east-1a"
+)
+
+// Cloud is one region of one account. It runs no goroutine of its own.
+type Cloud struct {
+	*simnet.Front
+
+	mu         sync.Mutex
+	opts       Options
+	random     *rand.Rand
+	instances  map[string]*instance
+	volumes    map[string]*volume
+	buckets    map[string]bucketState
+	serial     int
+	requests   int
+	sdkRetries int
+	forgotAt   time.Time
+}
+
+// New returns an empty cloud.
+func New(opts Options) *Cloud {
+	c := &Cloud{
+		opts:      opts,
+		random:    rand.New(rand.NewPCG(opts.Seed, 0)),
+		instances: map[string]*instance{},
+		volumes:   map[string]*volume{},
+		buckets:   map[string]bucketState{},
+	}
+	c.Front = simnet.New(backend{c}, opts.RoundTrip)
+	return c
+}
+
+// Configure changes the options for the requests that follow.
+func (c *Cloud) Configure(change func(*Options)) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	change(&c.opts)
+}
+
+// Client returns an SDK client that reaches the cloud in process.
+func (c *Cloud) Client(optFns ...func(*ec2.Options)) *ec2.Client {
+	return ec2.New(ec2.Options{
+		Region:       Region,
+		BaseEndpoint: aws.String("http://ec2.invalid"),
+		HTTPClient:   &http.Client{Transport: c.Front},
+		Credentials: aws.CredentialsProviderFunc(func(context.Context) (aws.Credentials, error) {
+			return aws.Credentials{AccessKeyID: "simulated", SecretAccessKey: "simulated"}, nil
+		}),
+	}, optFns...)
+}
+
+// SDKRetries counts the requests that an SDK marked as a second or later try.
+func (c *Cloud) SDKRetries() int {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.sdkRetries
+}
+
+// NodeSpec describes an instance to add.
+type NodeSpec struct {
+	Name, Zone string
+	Tags       map[string]string
+	// Managed hides the instance and its volumes from describes that do not ask
+	// for managed resources.
+	Managed bool
+}
+
+// VolumeSpec describes a volume to add.
+type VolumeSpec struct {
+	Name, Zone  string
+	MultiAttach bool
+	// CreatingFor is how long the volume is "creating" and cannot be attached.
+	CreatingFor time.Duration
+}
+
+// AddNode creates a running instance with a root volume.
+func (c *Cloud) AddNode(name string) volumes.NodeID { return c.AddNodeSpec(NodeSpec{Name: name}) }
+
+// AddNodeSpec is AddNode with every setting.
+func (c *Cloud) AddNodeSpec(spec NodeSpec) volumes.NodeID {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	now := time.Now()
+	spec.Zone, spec.Tags = cmp.Or(spec.Zone, DefaultZone), maps.Clone(spec.Tags)
+	i := &instance{
+		lifetime: lifetime{created: now}, NodeSpec: spec, id: c.newID("i"),
+		changes: []stateChange{{now, "running"}}, freedSlots: map[string]bool{},
+	}
+	c.instances[i.id] = i
+	root := link(i, c.addVolume(VolumeSpec{Name: spec.Name + "-root", Zone: spec.Zone}, now), rootDevice, now)
+	root.completed, root.deleteOnTermination = now, true
+	return volumes.NodeID(i.id)
+}
+
+// AddVolume creates an available gp3 volume.
+func (c *Cloud) AddVolume(name string) volumes.VolumeID {
+	return c.AddVolumeSpec(VolumeSpec{Name: name})
+}
+
+// AddVolumeSpec is AddVolume with every setting.
+func (c *Cloud) AddVolumeSpec(spec VolumeSpec) volumes.VolumeID {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return volumes.VolumeID(c.addVolume(spec, time.Now()).id)
+}
+
+func (c *Cloud) addVolume(spec VolumeSpec, now time.Time) *volume {
+	spec.Zone = cmp.Or(spec.Zone, DefaultZone)
+	v := &volume{lifetime: lifetime{created: now}, VolumeSpec: spec, id: c.newID("vol")}
+	c.volumes[v.id] = v
+	return v
+}
+
+// newID returns IDs that look random and are the same in every run.
+func (c *Cloud) newID(prefix string) string {
+	c.serial++
+	sum := sha256.Sum256(fmt.Append(nil, c.serial))
+	return fmt.Sprintf("%s-0%x", prefix, sum[:8])
+}
+
+// RootVolume returns a node's root volume, or "" if it has none.
+func (c *Cloud) RootVolume(node volumes.NodeID) volumes.VolumeID {
+	var root volumes.VolumeID
+	_ = c.withInstance(node, func(i *instance, now time.Time) error {
+		for _, a := range current(i.attachments, now) {
+			if a.device == rootDevice {
+				root = volumes.VolumeID(a.volume.id)
+			}
+		}
+		return nil
+	})
+	return root
+}
+
+// StopNode powers a node off. It keeps its volumes.
+func (c *Cloud) StopNode(node volumes.NodeID) error { return c.SetNodeState(node, "stopped") }
+
+// SetNodeState puts a node in one of EC2's states. A "terminated" node lets go
+// of its volumes and stays listed.
+func (c *Cloud) SetNodeState(node volumes.NodeID, state string) error {
+	if _, ok := stateCodes[state]; !ok {
+		return fmt.Errorf("ebssim: %q is not an instance state", state)
+	}
+	return c.withInstance(node, func(i *instance, now time.Time) error {
+		i.changes = append(i.changes, stateChange{now, state})
+		if state == "terminated" {
+			i.releaseVolumes(now, 0)
+		}
+		return nil
+	})
+}
+
+// DeleteNode terminates a node and drops it from every answer, as EC2 does
+// about an hour after a termination.
+func (c *Cloud) DeleteNode(node volumes.NodeID) error { return c.DeleteNodeSlowly(node, 0) }
+
+// DeleteNodeSlowly is DeleteNode, but the data volumes stay "detaching" from
+// the vanished node for a while.
+func (c *Cloud) DeleteNodeSlowly(node volumes.NodeID, release time.Duration) error {
+	return c.withInstance(node, func(i *instance, now time.Time) error {
+		i.deleted = now
+		i.releaseVolumes(now, release)
+		return nil
+	})
+}
+
+func (i *instance) releaseVolumes(now time.Time, after time.Duration) {
+	for _, a := range current(i.attachments, now) {
+		if a.deleteOnTermination {
+			a.volume.deleted = now
+			a.endAt(now)
+			continue
+		}
+		a.beginDetach(now)
+		a.endAt(now.Add(after))
+	}
+}
+
+// DeleteVolume removes a volume, first taking it off any node.
+func (c *Cloud) DeleteVolume(id volumes.VolumeID) error {
+	return c.withVolume(id, func(v *volume, now time.Time) error {
+		for _, a := range current(v.attachments, now) {
+			a.endAt(now)
+		}
+		v.deleted = now
+		return nil
+	})
+}
+
+// Attach attaches a volume at once, under the first free name.
+func (c *Cloud) Attach(node volumes.NodeID, id volumes.VolumeID) error {
+	return c.AttachAs(node, id, "", false)
+}
+
+// AttachAs is Attach with a device name, or "" for the first free one, and a
+// choice of whether terminating the node deletes the volume.
+func (c *Cloud) AttachAs(node volumes.NodeID, id volumes.VolumeID, device string, deleteOnTermination bool) error {
+	return c.withInstance(node, func(i *instance, now time.Time) error {
+		if v := c.volumes[string(id)]; v != nil && v.attachmentTo(i.id, now) != nil && device == "" {
+			return nil
+		}
+		op := Operation{Instance: i.id, Volume: string(id), Device: cmp.Or(device, i.freeDevice(now))}
+		if err := c.checkAttach(op, now); err != nil {
+			return err
+		}
+		a := link(i, c.volumes[op.Volume], op.Device, now)
+		a.completed, a.deleteOnTermination = now, deleteOnTermination
+		return nil
+	})
+}
+
+func (i *instance) freeDevice(now time.Time) string {
+	for _, prefix := range []string{"/dev/xvdb", "/dev/xvda", "/dev/xvdc", "/dev/xvdd", "/dev/sd"} {
+		for letter := 'a'; letter <= 'x'; letter++ {
+			if device := prefix + string(letter); !i.slotTaken(device, now) {
+				return device
+			}
+		}
+	}
+	return ""
+}
+
+// Detach takes a volume off a node at once, if it is on it.
+func (c *Cloud) Detach(node volumes.NodeID, id volumes.VolumeID) error {
+	return c.withVolume(id, func(v *volume, now time.Time) error {
+		if a := v.attachmentTo(string(node), now); a != nil {
+			a.endAt(now)
+		}
+		return nil
+	})
+}
+
+// SetBusy makes the guest hold on to a volume, or let go of it. While it holds
+// on, a detach that is not forced turns "busy" after 10 s and does not end.
+func (c *Cloud) SetBusy(id volumes.VolumeID, busy bool) error {
+	return c.withVolume(id, func(v *volume, now time.Time) error {
+		v.guestHolds = busy
+		for _, a := range current(v.attachments, now) {
+			if a.busy && !busy {
+				a.endAt(now)
+			}
+		}
+		return nil
+	})
+}
+
+// Holders returns the nodes that have the volume, each with its device name:
+// from the end of an attach to the end of a detach.
+func (c *Cloud) Holders(id volumes.VolumeID) (map[volumes.NodeID]string, bool) {
+	var holders map[volumes.NodeID]string
+	err := c.withVolume(id, func(v *volume, now time.Time) error {
+		holders = map[volumes.NodeID]string{}
+		for _, a := range current(v.attachments, now) {
+			if reached(a.completed, now) {
+				holders[volumes.NodeID(a.instance.id)] = a.device
+			}
+		}
+		return nil
+	})
+	return holders, err == nil
+}
+
+// Status returns EC2's word for where a volume stands on a node, or "".
+func (c *Cloud) Status(node volumes.NodeID, id volumes.VolumeID) string {
+	var status string
+	_ = c.withVolume(id, func(v *volume, now time.Time) error {
+		if a := v.attachmentTo(string(node), now); a != nil {
+			status = a.status(now)
+		}
+		return nil
+	})
+	return status
+}
+
+func (c *Cloud) withInstance(id volumes.NodeID, fn func(*instance, time.Time) error) error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	now := time.Now()
+	i := c.instances[string(id)]
+	if i == nil || !i.exists(now) {
+		return fmt.Errorf("ebssim: %w: %s", volumes.ErrNodeNotFound, id)
+	}
+	return fn(i, now)
+}
+
+func (c *Cloud) withVolume(id volumes.VolumeID, fn func(*volume, time.Time) error) error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	now := time.Now()
+	v := c.volumes[string(id)]
+	if v == nil || !v.exists(now) {
+		return fmt.Errorf("ebssim: %w: %s", volumes.ErrVolumeNotFound, id)
+	}
+	return fn(v, now)
+}

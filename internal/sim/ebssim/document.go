@@ -1,0 +1,116 @@
+package ebssim
+
+import (
+	"bytes"
+	"encoding/xml"
+	"maps"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+)
+
+// document is the XML inside a response's root element.
+type document struct{ bytes.Buffer }
+
+func (d *document) open(name string)  { d.WriteString("<" + name + ">") }
+func (d *document) close(name string) { d.WriteString("</" + name + ">") }
+
+func (d *document) leaf(name, value string) {
+	d.open(name)
+	if strings.ContainsAny(value, "<>&") {
+		_ = xml.EscapeText(d, []byte(value)) // A buffer does not fail.
+	} else {
+		d.WriteString(value)
+	}
+	d.close(name)
+}
+
+func (d *document) time(name string, t time.Time) {
+	d.leaf(name, t.UTC().Format("2006-01-02T15:04:05.000Z"))
+}
+
+func (i *instance) dnsName() string { return i.Name + ".ec2.internal" }
+
+func (d *document) instance(i *instance, attachments []*attachment, t time.Time, padding int) {
+	d.open("item")
+	d.leaf("instanceId", i.id)
+	d.leaf("instanceType", "m7i.large")
+	d.open("instanceState")
+	d.leaf("code", strconv.Itoa(stateCodes[i.state(t)]))
+	d.leaf("name", i.state(t))
+	d.close("instanceState")
+	d.leaf("privateDnsName", i.dnsName())
+	d.open("placement")
+	d.leaf("availabilityZone", i.Zone)
+	d.close("placement")
+	d.leaf("rootDeviceName", rootDevice)
+	d.open("blockDeviceMapping")
+	for _, a := range attachments {
+		status := a.status(t)
+		if status == "busy" { // Only the volume's side knows that word.
+			status = "detaching"
+		}
+		d.open("item")
+		d.leaf("deviceName", a.device)
+		d.open("ebs")
+		d.leaf("volumeId", a.volume.id)
+		d.leaf("status", status)
+		d.time("attachTime", a.began.Truncate(time.Second))
+		d.leaf("deleteOnTermination", strconv.FormatBool(a.deleteOnTermination))
+		d.close("ebs")
+		d.close("item")
+	}
+	d.close("blockDeviceMapping")
+	d.tags(i.Tags, padding)
+	d.close("item")
+}
+
+func (d *document) volume(v *volume, attachments []*attachment, t time.Time, padding int) {
+	d.open("item")
+	d.leaf("volumeId", v.id)
+	d.leaf("size", "8")
+	d.leaf("availabilityZone", v.Zone)
+	d.leaf("status", v.status(t))
+	if v.MultiAttach {
+		d.leaf("volumeType", "io2")
+	} else {
+		d.leaf("volumeType", "gp3")
+	}
+	d.leaf("multiAttachEnabled", strconv.FormatBool(v.MultiAttach))
+	d.open("attachmentSet")
+	for _, a := range attachments {
+		d.open("item")
+		d.attachment(a, a.status(t), a.began.Truncate(time.Second))
+		d.close("item")
+	}
+	d.close("attachmentSet")
+	d.tags(map[string]string{"Name": v.Name}, padding)
+	d.close("item")
+}
+
+func (d *document) attachment(a *attachment, status string, began time.Time) {
+	d.leaf("volumeId", a.volume.id)
+	d.leaf("instanceId", a.instance.id)
+	d.leaf("device", a.device)
+	d.leaf("status", status)
+	d.time("attachTime", began)
+	d.leaf("deleteOnTermination", strconv.FormatBool(a.deleteOnTermination))
+}
+
+func (d *document) tags(tags map[string]string, padding int) {
+	tag := func(key, value string) {
+		d.open("item")
+		d.leaf("key", key)
+		d.leaf("value", value)
+		d.close("item")
+	}
+	d.open("tagSet")
+	for _, key := range slices.Sorted(maps.Keys(tags)) {
+		tag(key, tags[key])
+	}
+	for end, n := d.Len()+padding, 0; d.Len() < end; n++ {
+		tag("padding-"+strconv.Itoa(n), strings.Repeat("x", 50))
+	}
+	d.close("tagSet")
+}
