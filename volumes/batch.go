@@ -1,0 +1,180 @@
+package volumes
+
+import (
+	"context"
+	"time"
+
+	"github.com/attachkit/attachkit/internal/lanes"
+)
+
+// Batch is the changes to one node that a driver's Apply is given. No two are
+// for the same volume key. Its methods, and its changes', may be called
+// concurrently; they do nothing once Apply has returned.
+type Batch struct {
+	writer  *writer
+	place   Location
+	changes []*Change
+	cancel  context.CancelFunc
+
+	// The rest is guarded by writer.mu.
+	slot      *lanes.Batch[*operation]
+	open      int
+	wrote     bool // a write was sent, so the context outlives the callers
+	ended     bool
+	retry     *retryGroup
+	heartbeat *time.Timer
+}
+
+// Change is one attempt at an [Intent]. It is open until it succeeds, fails or
+// is withdrawn by its callers; nothing that is done to it afterwards counts.
+type Change struct {
+	Intent
+	// Resumed reports that an earlier attempt ended unconfirmed, and may have
+	// taken effect or may yet.
+	Resumed bool
+
+	batch *Batch
+	op    *operation
+
+	// The rest is guarded by writer.mu.
+	closed bool
+	sent   bool          // this attempt sent a write that was not refused
+	write  *pendingWrite // while it waits in the gate
+}
+
+// Node returns the node's canonical key, as given by the driver's Locate.
+func (b *Batch) Node() NodeKey { return b.place.Key }
+
+// Open returns the changes that are still open: detaches first, and then the
+// oldest first. The slice is the caller's.
+func (b *Batch) Open() []*Change {
+	b.writer.mu.Lock()
+	defer b.writer.mu.Unlock()
+	return b.openLocked()
+}
+
+func (b *Batch) openLocked() []*Change {
+	var open []*Change
+	for _, c := range b.changes {
+		if !c.closed {
+			open = append(open, c)
+		}
+	}
+	return open
+}
+
+// Observe is [Change.Observe] for every open change. It returns those that are
+// still open.
+func (b *Batch) Observe(view NodeView) []*Change {
+	b.writer.mu.Lock()
+	defer b.writer.unlock()
+	for _, c := range b.changes {
+		c.judge(&view)
+	}
+	return b.openLocked()
+}
+
+// NarrowGroup reports that the cloud refused this batch because too many were
+// running in its group. The group's cap falls to the number that it did take,
+// and widens again as batches succeed. Call it before failing the changes.
+func (b *Batch) NarrowGroup() { b.narrow(b.writer.lanes.NarrowGroup) }
+
+// NarrowOverall is [Batch.NarrowGroup] for the overall cap.
+func (b *Batch) NarrowOverall() { b.narrow(b.writer.lanes.NarrowOverall) }
+
+func (b *Batch) narrow(narrow func(*lanes.Batch[*operation], time.Time)) {
+	b.writer.mu.Lock()
+	defer b.writer.unlock()
+	if !b.ended {
+		narrow(b.slot, time.Now())
+	}
+}
+
+// Observe judges the change by a read of its node made during this Apply, and
+// reports whether the change is now closed. The view's Disks need be complete
+// only as far as this change's volume goes.
+//
+// An attach succeeds if the volume is Attached in the mode asked for, and a
+// detach if it is absent or Detached. The change fails if the disk has an Err,
+// is the boot disk, or is attached in the other mode, and an attach fails if the
+// node is gone. Otherwise, and if the view has an Err, it stays open.
+//
+// Do not show a view that a write still pending in the cloud could overturn.
+func (c *Change) Observe(view NodeView) bool {
+	w := c.batch.writer
+	w.mu.Lock()
+	defer w.unlock()
+	c.judge(&view)
+	return c.closed
+}
+
+// Fail closes the change with an error, which must match [ErrUnconfirmed] if a
+// write may yet take effect. The client tries again, in a later batch, if the
+// class is Transient, Throttled or Conflict and the error matches no sentinel
+// but that one.
+func (c *Change) Fail(err error) {
+	if err == nil {
+		err = NewError(nil, "the driver failed a change without an error", nil)
+	}
+	w := c.batch.writer
+	w.mu.Lock()
+	defer w.unlock()
+	w.fail(c, err)
+}
+
+// Progress records what the change is waiting for, in a few words, such as
+// "busy". It reaches the Progress hook, and the error of a caller that gives up.
+func (c *Change) Progress(note string) {
+	note = tidy(note)
+	w := c.batch.writer
+	w.mu.Lock()
+	defer w.unlock()
+	if !c.closed {
+		w.note(c.op, note)
+	}
+}
+
+// judge is the one place where a write is found to have succeeded.
+func (c *Change) judge(view *NodeView) {
+	if c.closed || view.Err != nil || view.Key == "" {
+		return
+	}
+	w, op := c.batch.writer, c.op
+	op.nodeState, op.instance = view.State, view.Instance
+	disk, _ := view.find(c.Volume, 0)
+	result := disk.result()
+	switch {
+	case result.Err != nil:
+		if c.sent && !isVerdict(result.Err) {
+			result.Err = unconfirmed(result.Err)
+		}
+		w.fail(c, result.Err)
+		return
+	case disk != nil && disk.Boot:
+		result.Err = NewError(ErrUnsupported, "the volume is the node's boot disk", nil)
+	case c.Action == ActionDetach:
+		if result.State != Detached {
+			return
+		}
+	case view.State == NodeGone:
+		result = VolumeResult{Err: ErrNodeNotFound}
+	case result.State != Attached:
+		return
+	case result.ReadOnly && !c.ReadOnly:
+		result.Err = NewError(ErrIncompatible, "the volume is attached read-only", nil)
+	case !result.ReadOnly && c.ReadOnly:
+		result.Err = NewError(ErrIncompatible, "the volume is attached read-write", nil)
+	}
+	w.finish(op, result)
+}
+
+// close takes the change out of play, and stops whatever ran only for its sake.
+func (c *Change) close() {
+	b := c.batch
+	c.closed, c.op.change = true, nil
+	b.writer.lanes.ItemDone(b.slot, time.Now())
+	if c.write != nil {
+		c.write.dropOne()
+	}
+	b.open--
+}

@@ -1,0 +1,157 @@
+package volumes
+
+import (
+	"cmp"
+	"context"
+	"crypto/tls"
+	"errors"
+	"slices"
+	"time"
+
+	"github.com/attachkit/attachkit/backoff"
+)
+
+const (
+	defaultCallTimeout = time.Minute
+	// maxGatePause is the longest cool-down that a read or a write sits out in
+	// the gate. A longer one fails it, so that its batch gives up its slot.
+	maxGatePause = 2 * time.Second
+)
+
+// ErrWithdrawn is returned to a driver by [Gate.Write] when none of the changes
+// is wanted any more. Nothing was sent. Apply may carry on, or return it.
+var ErrWithdrawn = sentinel("withdrawn before it was sent", backoff.Transient)
+
+// Call describes one wire request.
+type Call struct {
+	_ struct{}
+	// Op is the cloud's name for the request. It is used as a metric label.
+	Op string
+	// Node is the node that the request is addressed to, if there is one.
+	Node NodeKey
+	// Scopes are the quotas that the request draws on, narrowest first. With
+	// none, it has a scope named after the driver and Op.
+	Scopes []backoff.Scope
+	// Timeout bounds the request once it is admitted. Zero means one minute.
+	Timeout time.Duration
+}
+
+// Gate is what every wire request passes through: each page, each poll. It
+// paces requests, learns from throttles, bounds each request's time, and feeds
+// the hooks, the log and the statistics. It never retries.
+//
+// The function given to it makes exactly one request and returns its error
+// already classified; an unclassified one counts as Transient. A gate may be
+// kept and shared between calls, as by a poller.
+type Gate struct {
+	writer   *writer
+	limiter  *backoff.Limiter
+	observer *observer
+	// urgent puts reads ahead of those that only verify.
+	urgent bool
+	// patient makes reads sit out any cool-down, as polls do.
+	patient bool
+}
+
+// Read makes a request that changes nothing. During a long cool-down it fails
+// at once, with a retry-after.
+func (g *Gate) Read(ctx context.Context, call Call, send func(context.Context) error) error {
+	if g.patient {
+		return g.Poll(ctx, call, send)
+	}
+	request := backoff.Request{Scopes: g.scopes(call), Urgent: g.urgent, MaxPause: maxGatePause}
+	return g.read(ctx, call, request, send)
+}
+
+// Poll makes a request that follows up a write already sent: a poll, or the read
+// that confirms it. It goes ahead of verifies, and sits out any cool-down that
+// ctx allows.
+func (g *Gate) Poll(ctx context.Context, call Call, send func(context.Context) error) error {
+	return g.read(ctx, call, backoff.Request{Scopes: g.scopes(call), Urgent: true}, send)
+}
+
+func (g *Gate) read(ctx context.Context, call Call, request backoff.Request, send func(context.Context) error) error {
+	queued := time.Now()
+	err := g.limiter.Do(ctx, request, func(ctx context.Context) error {
+		return g.send(ctx, call, false, queued, send)
+	})
+	if err != nil {
+		return &callError{classified(err)}
+	}
+	return nil
+}
+
+// Write makes a request that carries out changes. Once the request is admitted,
+// send gets those of them that are still open, and must put only those in it;
+// if none is, Write returns [ErrWithdrawn]. From then on they run to their end
+// even if their callers go. With no changes given, send is always called.
+//
+// A Transient error leaves the outcome unknown, and Write adds [ErrUnconfirmed]
+// to it. Any other class is a refusal that had no effect. Write fails no change
+// itself, so a driver may send some of them again.
+func (g *Gate) Write(ctx context.Context, call Call, changes []*Change, send func(ctx context.Context, open []*Change) error) error {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	write := g.writer.queueWrite(changes, cancel)
+	request := backoff.Request{
+		Scopes:   g.scopes(call),
+		Urgent:   slices.ContainsFunc(changes, func(c *Change) bool { return c.Action == ActionDetach }),
+		MaxPause: maxGatePause,
+	}
+	queued := time.Now()
+	err := g.limiter.Do(ctx, request, func(ctx context.Context) error {
+		open, ok := write.claim()
+		if !ok {
+			return ErrWithdrawn
+		}
+		return g.send(ctx, call, true, queued, func(ctx context.Context) error { return send(ctx, open) })
+	})
+	return write.settle(classified(err))
+}
+
+// Cooldown returns the error that call would fail with at once, or nil. Apply
+// uses it to skip its first read when the write could not follow.
+func (g *Gate) Cooldown(call Call) error {
+	pause := g.limiter.Cooldown(g.scopes(call)...)
+	if pause <= maxGatePause {
+		return nil
+	}
+	err := errors.New(call.Op + " is cooling down after a throttle")
+	return &callError{backoff.After(backoff.Mark(err, backoff.Throttled), pause)}
+}
+
+// Pause holds back a scope's requests, as when a reply says that its quota is
+// used up.
+func (g *Gate) Pause(scope string, d time.Duration) { g.limiter.Pause(scope, d) }
+
+func (g *Gate) scopes(call Call) []backoff.Scope {
+	if len(call.Scopes) > 0 {
+		return call.Scopes
+	}
+	return []backoff.Scope{{Name: g.observer.provider + "/" + call.Op}}
+}
+
+func (g *Gate) send(ctx context.Context, call Call, write bool, queued time.Time, send func(context.Context) error) error {
+	ctx, cancel := context.WithTimeout(ctx, cmp.Or(call.Timeout, defaultCallTimeout))
+	defer cancel()
+	start := time.Now()
+	err := send(ctx)
+	if err != nil && backoff.ClassOf(err) == "" {
+		class := backoff.Transient
+		if _, ok := errors.AsType[*tls.CertificateVerificationError](err); ok {
+			class = backoff.Permanent
+		}
+		err = backoff.Mark(NewError(nil, err.Error(), err), class)
+	}
+	g.observer.call(CallEvent{
+		Op: call.Op, Node: call.Node, Write: write,
+		Queued: start.Sub(queued), Duration: time.Since(start), Err: err,
+	})
+	return err
+}
+
+// callError marks an error as a request's, and so worth a retry, as opposed to a
+// verdict on what a request returned.
+type callError struct{ error }
+
+func (e *callError) Unwrap() error { return e.error }

@@ -1,0 +1,115 @@
+package volumes
+
+import (
+	"context"
+	"slices"
+)
+
+// ListOptions tune [Client.List].
+type ListOptions struct {
+	_ struct{}
+	// Known are nodes and volumes that the caller has its own spelling for, such
+	// as those of its VolumeAttachments. They are reported under that spelling,
+	// instead of the cloud's, whatever their state. Those that the listing does
+	// not show attached are read directly, even outside the driver's scope.
+	Known []Query
+}
+
+// List reports every node in the driver's scope, with its state and all its data
+// disks, under the IDs that the cloud's CSI driver uses. opts may be nil.
+//
+// The error is non-nil if nodes may be missing; the report then has those that
+// were seen. A node that was seen and could not be read has its own Err.
+func (c *Client) List(ctx context.Context, opts *ListOptions) (Report, error) {
+	var queries []Query
+	if opts != nil {
+		queries = opts.Known
+	}
+	known, _ := c.plan(queries)
+	if err := c.begin(countItems(queries)); err != nil {
+		failAll(known, err)
+		return reportOf(known), err
+	}
+	defer c.activity.done()
+
+	views, err := c.listViews(ctx)
+	listed := make(map[NodeKey]*NodeView, len(views))
+	for i := range views {
+		for _, key := range append([]NodeKey{views[i].Key}, views[i].Aliases...) {
+			listed[key] = &views[i]
+		}
+	}
+
+	var reads, unsure []nodeRead
+	for _, r := range known {
+		r.all, r.maxAge = true, 0
+		if view := listed[r.ref.Key]; r.err == nil && view != nil && view.shows(r.keys) {
+			r.view = view
+			reads = append(reads, r)
+		} else {
+			unsure = append(unsure, r)
+		}
+	}
+	c.read(ctx, unsure, c.fresh)
+	reads = append(reads, unsure...)
+
+	reported := map[*NodeView]bool{}
+	for _, r := range reads {
+		reported[listed[r.ref.Key]] = true
+		if r.err == nil {
+			reported[listed[r.view.Key]] = true
+		}
+	}
+	for i := range views {
+		if view := &views[i]; !reported[view] {
+			reads = append(reads, nodeRead{id: view.id(), all: true, answer: answer{view: view}, err: view.err()})
+		}
+	}
+	c.writer.findUnsettled(reads)
+	return reportOf(reads), err
+}
+
+// listViews is the driver's List, retried briefly. Every view has a Key.
+func (c *Client) listViews(ctx context.Context) ([]NodeView, error) {
+	ctx, cancel := c.untilClosed(ctx)
+	defer cancel()
+	retry := readRetry{client: c}
+	for {
+		var views []NodeView
+		err := classified(c.guard(func() (err error) {
+			views, err = c.driver.List(ctx, c.gate)
+			return err
+		}))
+		if unnamed := func(v NodeView) bool { return v.Key == "" }; slices.ContainsFunc(views, unnamed) {
+			if first := slices.IndexFunc(views, unnamed); err == nil {
+				err = views[first].err()
+			}
+			views = slices.DeleteFunc(slices.Clone(views), unnamed)
+		}
+		if err == nil {
+			return views, nil
+		}
+		if ctx.Err() != nil {
+			return views, whyEnded(ctx)
+		}
+		delay, again := retry.delay(ctx, err, len(views) > 0)
+		if !again {
+			return views, withRetryAfter(err, delay)
+		}
+		if retry.wait(ctx, delay) != nil {
+			return views, whyEnded(ctx)
+		}
+	}
+}
+
+// shows reports whether the view has every one of the volumes attached. A listing
+// was not asked about them, so its word is not taken for anything less.
+func (v *NodeView) shows(keys []VolumeKey) bool {
+	if v.err() != nil || v.State == NodeGone {
+		return false
+	}
+	return !slices.ContainsFunc(keys, func(key VolumeKey) bool {
+		disk, _ := v.find(key, 0)
+		return disk.result().State != Attached
+	})
+}

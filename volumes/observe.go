@@ -1,0 +1,188 @@
+package volumes
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"maps"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/attachkit/attachkit/backoff"
+)
+
+// Hooks report a client's work, as for metrics. Any may be nil. They are called
+// concurrently, on the goroutines that do the work, and must return quickly.
+type Hooks struct {
+	_ struct{}
+	// Call follows each wire request.
+	Call func(CallEvent)
+	// Batch follows each attempt at a batch of changes to one node.
+	Batch func(BatchEvent)
+	// Operation follows each attach or detach, once however many callers shared it.
+	Operation func(OperationEvent)
+	// Progress reports an attach or detach when it is sent, when the driver has
+	// news of it, and every 10 s while it runs.
+	Progress func(ProgressEvent)
+}
+
+// CallEvent is one wire request.
+type CallEvent struct {
+	_ struct{}
+	// Op is the cloud's name for the request.
+	Op string
+	// Node is empty unless the request was addressed to one node.
+	Node  NodeKey
+	Write bool
+	// Queued is the time spent waiting for the limiter, before Duration began.
+	Queued   time.Duration
+	Duration time.Duration
+	Err      error
+}
+
+// BatchEvent is one attempt at a batch.
+type BatchEvent struct {
+	_        struct{}
+	Node     NodeKey
+	Group    string
+	Changes  int
+	Duration time.Duration
+	// Err is a failure of the batch as a whole. Changes can fail without one.
+	Err error
+}
+
+// OperationEvent is the end of one attach or detach. The IDs are as its first
+// caller spelled them.
+type OperationEvent struct {
+	_        struct{}
+	Action   Action
+	Node     NodeID
+	Volume   VolumeID
+	Attempts int
+	Duration time.Duration
+	Err      error
+}
+
+// ProgressEvent is an attach or detach under way.
+type ProgressEvent struct {
+	_      struct{}
+	Action Action
+	Node   NodeID
+	Volume VolumeID
+	// Sent reports that a write has gone out, and can no longer be withdrawn.
+	Sent bool
+	// Note is the driver's last word on what it is waiting for.
+	Note    string
+	Elapsed time.Duration
+}
+
+// Stats is a snapshot of a client's work. Counts run from [New].
+type Stats struct {
+	_ struct{}
+	// Calls counts wire requests, and ThrottledCalls those refused as too many.
+	Calls, ThrottledCalls int64
+	// CallsByOp splits Calls by the cloud's name for the request.
+	CallsByOp map[string]int64
+	// Batches counts attempts at batches, and Retries the times that a write or a
+	// read was set to be tried again.
+	Batches, Retries int64
+	// Succeeded and Failed count attaches and detaches; withdrawn ones failed.
+	Succeeded, Failed int64
+	// Pending is the attaches and detaches not yet over, and RunningBatches the
+	// batches that hold a slot.
+	Pending, RunningBatches int
+}
+
+// Stats returns a snapshot of the client's work.
+func (c *Client) Stats() Stats {
+	o := c.observer
+	stats := Stats{
+		Batches: o.batches.Load(), Retries: o.retries.Load(),
+		Succeeded: o.succeeded.Load(), Failed: o.failed.Load(),
+	}
+	o.mu.Lock()
+	stats.Calls, stats.ThrottledCalls, stats.CallsByOp = o.calls, o.throttled, maps.Clone(o.byOp)
+	o.mu.Unlock()
+	c.writer.mu.Lock()
+	stats.Pending, stats.RunningBatches = c.writer.pending, c.writer.batches
+	c.writer.mu.Unlock()
+	return stats
+}
+
+// observer sends each event to the statistics, the log and the hooks.
+type observer struct {
+	provider string
+	log      *slog.Logger
+	hooks    Hooks
+
+	batches, retries, succeeded, failed atomic.Int64
+
+	mu               sync.Mutex
+	calls, throttled int64
+	byOp             map[string]int64
+}
+
+func newObserver(provider string, opts Options) *observer {
+	return &observer{
+		provider: provider, log: opts.Logger.With("provider", provider), hooks: opts.Hooks, byOp: map[string]int64{},
+	}
+}
+
+func (o *observer) call(e CallEvent) {
+	level := slog.LevelDebug
+	o.mu.Lock()
+	o.calls++
+	o.byOp[e.Op]++
+	if backoff.ClassOf(e.Err) == backoff.Throttled {
+		o.throttled++
+		level = slog.LevelWarn
+	}
+	o.mu.Unlock()
+	o.write(level, "cloud call", e.Err,
+		slog.String("op", e.Op), slog.String("node", string(e.Node)), slog.Duration("duration", e.Duration))
+	notify(o, o.hooks.Call, e)
+}
+
+func (o *observer) batch(e BatchEvent) {
+	o.batches.Add(1)
+	notify(o, o.hooks.Batch, e)
+}
+
+func (o *observer) operation(e OperationEvent) {
+	level, count := slog.LevelInfo, &o.succeeded
+	if e.Err != nil {
+		level, count = slog.LevelWarn, &o.failed
+	}
+	count.Add(1)
+	o.write(level, string(e.Action), e.Err,
+		slog.String("node", string(e.Node)), slog.String("volume", string(e.Volume)),
+		slog.Int("attempts", e.Attempts), slog.Duration("duration", e.Duration))
+	notify(o, o.hooks.Operation, e)
+}
+
+func (o *observer) progress(e ProgressEvent) { notify(o, o.hooks.Progress, e) }
+
+func (o *observer) write(level slog.Level, message string, err error, attrs ...slog.Attr) {
+	ctx := context.Background()
+	if !o.log.Enabled(ctx, level) {
+		return
+	}
+	if err != nil {
+		attrs = append(attrs, slog.String("error", err.Error()), slog.String("class", string(backoff.ClassOf(err))))
+	}
+	o.log.LogAttrs(ctx, level, message, attrs...)
+}
+
+// notify calls a hook. A panic in it must not lose the outcome of a write.
+func notify[Event CallEvent | BatchEvent | OperationEvent | ProgressEvent](o *observer, hook func(Event), event Event) {
+	if hook == nil {
+		return
+	}
+	defer func() {
+		if value := recover(); value != nil {
+			o.log.Error("hook panicked", "panic", fmt.Sprint(value))
+		}
+	}()
+	hook(event)
+}

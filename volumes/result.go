@@ -1,0 +1,74 @@
+package volumes
+
+import "slices"
+
+func reportOf(reads []nodeRead) Report {
+	report := Report{Nodes: make(map[NodeID]NodeResult, len(reads))}
+	for i := range reads {
+		report.Nodes[reads[i].id] = reads[i].result()
+	}
+	return report
+}
+
+// result turns a finished read into the caller's terms.
+func (r *nodeRead) result() NodeResult {
+	node := NodeResult{Volumes: make(map[VolumeID]VolumeResult, len(r.volumes)), Err: r.err}
+	if r.err == nil {
+		node.State, node.Instance = r.view.State, r.view.Instance
+	}
+	keys, next := r.keys, 0
+	for _, id := range r.volumes {
+		switch {
+		case r.invalid[id] != nil:
+			node.Volumes[id] = VolumeResult{Err: r.invalid[id]}
+		case r.err != nil:
+			node.Volumes[id] = VolumeResult{Err: r.err}
+		default:
+			var disk *Disk
+			disk, next = r.view.find(keys[0], next)
+			node.Volumes[id] = r.volumeResult(keys[0], disk)
+			keys = keys[1:]
+		}
+	}
+	if r.all && r.err == nil {
+		r.addUnasked(node.Volumes)
+	}
+	return node
+}
+
+// volumeResult reads a disk, which may be nil, in the light of this client's
+// unsettled writes.
+func (r *nodeRead) volumeResult(key VolumeKey, disk *Disk) VolumeResult {
+	result := disk.result()
+	for _, write := range r.unsettled {
+		switch {
+		case write.key != key && !disk.isNamed(write.key):
+		case write.action == ActionAttach && result.State == Detached,
+			write.action == ActionDetach && result.State == Attached:
+			result.State = write.action.transition()
+		}
+	}
+	return result
+}
+
+// addUnasked adds the data disks that the caller did not name, and those on their way.
+func (r *nodeRead) addUnasked(results map[VolumeID]VolumeResult) {
+	for i := range r.view.Disks {
+		disk := &r.view.Disks[i]
+		if disk.Boot || slices.ContainsFunc(r.keys, disk.isNamed) {
+			continue
+		}
+		if result := r.volumeResult(disk.Key, disk); result.State != Detached {
+			results[disk.id()] = result
+		}
+	}
+	for _, write := range r.unsettled {
+		if disk, _ := r.view.find(write.key, 0); disk == nil && write.action == ActionAttach && !slices.Contains(r.keys, write.key) {
+			results[write.id] = VolumeResult{State: Attaching}
+		}
+	}
+}
+
+func (d *Disk) isNamed(key VolumeKey) bool {
+	return d != nil && (d.Key == key || slices.Contains(d.Aliases, key))
+}

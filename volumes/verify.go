@@ -1,0 +1,247 @@
+package volumes
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"sync/atomic"
+	"time"
+
+	"github.com/attachkit/attachkit/backoff"
+	"github.com/attachkit/attachkit/batching"
+)
+
+// maxPartialWait is the longest that answers already in hand wait for a retry of
+// the other nodes.
+const maxPartialWait = 2 * time.Second
+
+// Verify reports the state of nodes and of the volumes asked about on each, in as
+// few calls as the cloud allows, shared with concurrent callers. Unless a query
+// has a MaxAge, its answer comes from a read sent after Verify was called. A
+// write that this client has sent, and that the cloud does not show yet, reads
+// as Attaching or Detaching.
+//
+// The error is non-nil only if no node could be answered for. See [Report.Err].
+func (c *Client) Verify(ctx context.Context, queries []Query) (Report, error) {
+	reads, _ := c.plan(queries)
+	if err := c.begin(countItems(queries)); err != nil {
+		failAll(reads, err)
+	} else {
+		defer c.activity.done()
+		c.read(ctx, reads, c.fresh)
+	}
+	report := reportOf(reads)
+	if slices.ContainsFunc(reads, func(r nodeRead) bool { return r.err == nil }) {
+		return report, nil
+	}
+	return report, report.Err()
+}
+
+func countItems(queries []Query) int {
+	items := len(queries)
+	for i := range queries {
+		items += len(queries[i].Volumes)
+	}
+	return items
+}
+
+// nodeRead is everything that one call asks about one spelling of a node, and
+// the answer.
+type nodeRead struct {
+	id      NodeID
+	ref     NodeRef // Key is empty if id is invalid
+	volumes []VolumeID
+	keys    []VolumeKey        // of the valid volumes, in their order
+	invalid map[VolumeID]error // the others
+	all     bool
+	maxAge  time.Duration
+
+	answer
+	err       error            // if set, answer is not
+	unsettled []unsettledWrite // as they stood after the read
+}
+
+// unsettledWrite is a write by this client that a read may not show yet.
+type unsettledWrite struct {
+	action Action
+	key    VolumeKey
+	id     VolumeID
+}
+
+// plan merges and parses queries. It also returns each node's index.
+func (c *Client) plan(queries []Query) ([]nodeRead, map[NodeID]int) {
+	reads := make([]nodeRead, 0, len(queries))
+	index := make(map[NodeID]int, len(queries))
+	for _, q := range queries {
+		i, seen := index[q.Node]
+		if !seen {
+			index[q.Node] = len(reads)
+			reads = append(reads, nodeRead{id: q.Node, volumes: slices.Clip(q.Volumes), all: q.AllVolumes, maxAge: q.MaxAge})
+			continue
+		}
+		r := &reads[i]
+		r.volumes, r.all, r.maxAge = append(r.volumes, q.Volumes...), r.all || q.AllVolumes, min(r.maxAge, q.MaxAge)
+	}
+	for i := range reads {
+		r := &reads[i]
+		if r.ref, r.err = c.parseNode(r.id); r.err != nil {
+			r.ref = NodeRef{}
+			continue
+		}
+		r.keys = make([]VolumeKey, 0, len(r.volumes))
+		for _, id := range r.volumes {
+			key, err := c.parseVolume(r.ref.Key, id)
+			if err == nil {
+				r.keys = append(r.keys, key)
+				continue
+			}
+			if r.invalid == nil {
+				r.invalid = map[VolumeID]error{}
+			}
+			r.invalid[id] = err
+		}
+	}
+	return reads, index
+}
+
+func failAll(reads []nodeRead, err error) {
+	for i := range reads {
+		if reads[i].ref.Key != "" {
+			reads[i].err = err
+		}
+	}
+}
+
+// read gives every valid node a view or an error, reading shards in parallel.
+func (c *Client) read(ctx context.Context, reads []nodeRead, source *reader) {
+	var answered atomic.Bool
+	var shards [][]*nodeRead
+	index := map[string]int{}
+	for i := range reads {
+		r := &reads[i]
+		if r.ref.Key == "" {
+			continue
+		}
+		r.answer, r.err = answer{}, nil
+		if r.maxAge > 0 {
+			if cached, ok := c.cache.lookup(r.ref.Shard, r.request()); ok {
+				r.answer = cached
+				answered.Store(true)
+				continue
+			}
+		}
+		at, ok := index[r.ref.Shard]
+		if !ok {
+			at, index[r.ref.Shard], shards = len(shards), len(shards), append(shards, nil)
+		}
+		shards[at] = append(shards[at], r)
+	}
+	if len(shards) > 0 {
+		ctx, cancel := c.untilClosed(ctx)
+		defer cancel()
+		// Each shard gives its nodes an error itself, even if ctx has ended already.
+		batching.Chunks(context.WithoutCancel(ctx), shards, 1, 0, func(_ context.Context, shard [][]*nodeRead) (struct{}, error) {
+			c.readShard(ctx, shard[0], source, &answered)
+			return struct{}{}, nil
+		})
+	}
+	c.writer.findUnsettled(reads)
+}
+
+func (r *nodeRead) request() nodeRequest {
+	return nodeRequest{NodeQuery{Node: r.ref.Key, Volumes: r.keys}, r.maxAge}
+}
+
+// readShard reads one shard's nodes, and briefly retries those whose request failed.
+func (c *Client) readShard(ctx context.Context, reads []*nodeRead, source *reader, answered *atomic.Bool) {
+	retry := readRetry{client: c}
+	for {
+		request := &readRequest{nodes: make([]nodeRequest, len(reads))}
+		for i, r := range reads {
+			request.nodes[i] = r.request()
+		}
+		answers, err := source.read(ctx, reads[0].ref.Shard, request)
+		if err != nil {
+			interrupt(ctx, reads, err)
+			return
+		}
+		var failed []*nodeRead
+		var delay time.Duration
+		for i, r := range reads {
+			if r.err = answers[i].view.err(); r.err == nil {
+				r.answer = answers[i]
+				answered.Store(true)
+			} else if wait, ok := retry.delay(ctx, r.err, answered.Load()); ok && source == c.fresh {
+				failed, delay = append(failed, r), max(delay, wait)
+			} else {
+				r.err = withRetryAfter(r.err, wait)
+			}
+		}
+		if len(failed) == 0 {
+			return
+		}
+		if reads, err = failed, retry.wait(ctx, delay); err != nil {
+			interrupt(ctx, reads, err)
+			return
+		}
+	}
+}
+
+// interrupt fails reads that were cut short, keeping the class of an earlier failure.
+func interrupt(ctx context.Context, reads []*nodeRead, err error) {
+	if ctx.Err() != nil {
+		err = whyEnded(ctx)
+	}
+	err = classified(err)
+	for _, r := range reads {
+		if r.err == nil {
+			r.err = err
+		} else {
+			r.err = &textError{r.err.Error() + ": " + err.Error(), []error{r.err, err}}
+		}
+	}
+}
+
+// readRetry is the retry budget of one read.
+type readRetry struct {
+	client   *Client
+	failures int
+	waited   time.Duration
+}
+
+// delay returns the wait before the next attempt, and whether to make one.
+func (r *readRetry) delay(ctx context.Context, err error, othersAnswered bool) (time.Duration, bool) {
+	opts := &r.client.opts
+	delay := opts.RetryPolicy.Delay(err, r.failures+1)
+	budget := opts.MaxRetryWait
+	if othersAnswered {
+		budget = min(budget, maxPartialWait)
+	}
+	_, fromCall := errors.AsType[*callError](err)
+	deadline, bounded := ctx.Deadline()
+	return delay, fromCall && retryable(err) && r.failures+1 < opts.MaxAttempts &&
+		r.waited+delay <= budget && (!bounded || time.Until(deadline) > delay)
+}
+
+func (r *readRetry) wait(ctx context.Context, delay time.Duration) error {
+	r.failures++
+	r.waited += delay
+	r.client.observer.retries.Add(1)
+	return backoff.Mark(backoff.Sleep(ctx, delay), backoff.Transient)
+}
+
+// findUnsettled notes the writes that may overturn each read.
+func (w *writer) findUnsettled(reads []nodeRead) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	for i := range reads {
+		r := &reads[i]
+		r.unsettled = nil
+		if len(w.unsettled) == 0 || r.err != nil || r.view.State == NodeGone {
+			continue
+		}
+		for _, op := range w.unsettled[r.view.Key] {
+			r.unsettled = append(r.unsettled, unsettledWrite{op.intent.Action, op.intent.Volume, op.volumeID})
+		}
+	}
+}
