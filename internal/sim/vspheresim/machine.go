@@ -1,0 +1,322 @@
+package vspheresim
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strconv"
+
+	"github.com/vmware/govmomi/simulator/esx"
+	"github.com/vmware/govmomi/vim25/mo"
+	"github.com/vmware/govmomi/vim25/types"
+
+	"github.com/attachkit/attachkit/volumes"
+)
+
+// NodeSpec describes a VM. Only Name is required.
+type NodeSpec struct {
+	Name, UUID, InstanceUUID string
+	// Folder is a folder in /dc1/vm.
+	Folder   string
+	Template bool
+	// Hardware is the virtual hardware version; the default is 19.
+	Hardware int
+	// Controllers are the SCSI controllers from bus 0 on; the default is one PVSCSI.
+	Controllers []ControllerKind
+}
+
+// ControllerKind is a kind of SCSI controller.
+type ControllerKind int
+
+// The kinds. LSILogic takes no disk while the VM runs.
+const (
+	PVSCSI ControllerKind = iota
+	LSILogicSAS
+	LSILogic
+	SharedBus
+)
+
+const (
+	firstControllerKey = 1000
+	controllerUnit     = 7
+	maxControllers     = 4
+)
+
+type machine struct {
+	NodeSpec
+	id          volumes.NodeID
+	ref         ref
+	parent      ref
+	power       types.VirtualMachinePowerState
+	connection  types.VirtualMachineConnectionState
+	denied      bool
+	controllers map[int32]ControllerKind // by bus
+	disks       []disk                   // the boot disk first
+	version     int
+	shown       *types.VirtualMachineConfigInfo
+	recent      []ref
+	running     int // tasks
+}
+
+type disk struct {
+	*volume
+	bus, unit   int32
+	mode        string
+	multiWriter bool
+	spelling    string // the file name to show, if not the canonical one
+}
+
+// key is the same for every disk that ever sits in a slot, as in vSphere.
+func (d disk) key() int32 {
+	if d.unit < 16 {
+		return 2000 + 16*d.bus + d.unit
+	}
+	return 131072 + 256*d.bus + d.unit
+}
+
+// AddNode implements [volumestest.Simulator].
+func (s *Sim) AddNode(name string) volumes.NodeID { return s.AddNodeWith(NodeSpec{Name: name}) }
+
+// AddNodeWith creates a running VM with a boot disk. Of VMs that share a UUID,
+// the ID names the newest.
+func (s *Sim) AddNodeWith(spec NodeSpec) volumes.NodeID {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	spec.UUID = cmp.Or(spec.UUID, "42"+s.newUUID(spec.Name)[2:])
+	spec.InstanceUUID = cmp.Or(spec.InstanceUUID, "50"+s.newUUID(spec.Name)[2:])
+	spec.Hardware = cmp.Or(spec.Hardware, 19)
+	vm := &machine{
+		NodeSpec: spec, id: volumes.NodeID(spec.UUID), parent: s.folder(spec.Folder),
+		power: types.VirtualMachinePowerStatePoweredOn, connection: types.VirtualMachineConnectionStateConnected,
+		controllers: map[int32]ControllerKind{0: PVSCSI},
+	}
+	for bus, kind := range spec.Controllers {
+		vm.controllers[int32(bus)] = kind
+	}
+	if spec.Template {
+		vm.power = types.VirtualMachinePowerStatePoweredOff
+	}
+	vm.disks = []disk{{volume: s.addVolume(VolumeSpec{Name: spec.Name, Folder: spec.Name}), mode: "persistent"}}
+	vm.disks[0].holders[vm] = true
+	s.nodes[vm.id] = vm
+	s.register(vm)
+	return vm.id
+}
+
+func (s *Sim) register(vm *machine) {
+	vm.ref, vm.shown = s.newRef("VirtualMachine", "vm"), s.configOf(vm)
+	s.vms[vm.ref] = vm
+	s.setChild(vm.parent, vm.ref, true)
+	s.publish(vm)
+	s.indexDatastores(vm)
+}
+
+func (s *Sim) unregister(vm *machine) {
+	delete(s.vms, vm.ref)
+	s.remove(vm.ref)
+	s.setChild(vm.parent, vm.ref, false)
+	for _, name := range datastoreNames {
+		s.setDatastoreUser(name, vm.ref, false)
+	}
+}
+
+func (s *Sim) indexDatastores(vm *machine) {
+	for _, name := range datastoreNames {
+		s.setDatastoreUser(name, vm.ref, slices.ContainsFunc(vm.disks, func(d disk) bool { return d.datastore == name }))
+	}
+}
+
+func (s *Sim) withNode(node volumes.NodeID, fn func(*machine) error) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	vm := s.nodes[node]
+	if vm == nil {
+		return fmt.Errorf("vspheresim: no node %q", node)
+	}
+	return fn(vm)
+}
+
+func (s *Sim) editNode(node volumes.NodeID, edit func(*machine)) error {
+	return s.withNode(node, func(vm *machine) error {
+		edit(vm)
+		s.publish(vm)
+		return nil
+	})
+}
+
+// StopNode implements [volumestest.Simulator].
+func (s *Sim) StopNode(node volumes.NodeID) error {
+	return s.SetPower(node, types.VirtualMachinePowerStatePoweredOff)
+}
+
+// SetPower sets a VM's power state.
+func (s *Sim) SetPower(node volumes.NodeID, state types.VirtualMachinePowerState) error {
+	return s.editNode(node, func(vm *machine) { vm.power = state })
+}
+
+// SetConnection sets a VM's connection state. An inaccessible or invalid VM
+// shows no configuration.
+func (s *Sim) SetConnection(node volumes.NodeID, state types.VirtualMachineConnectionState) error {
+	return s.editNode(node, func(vm *machine) { vm.connection = state })
+}
+
+// SetDenied makes each of a VM's properties fault with NoPermission.
+func (s *Sim) SetDenied(node volumes.NodeID, denied bool) error {
+	return s.editNode(node, func(vm *machine) { vm.denied = denied })
+}
+
+// Reregister gives a VM a new managed object reference.
+func (s *Sim) Reregister(node volumes.NodeID) error {
+	return s.withNode(node, func(vm *machine) error {
+		s.unregister(vm)
+		s.register(vm)
+		return nil
+	})
+}
+
+// DeleteNode implements [volumestest.Simulator].
+func (s *Sim) DeleteNode(node volumes.NodeID) error {
+	return s.withNode(node, func(vm *machine) error {
+		s.unregister(vm)
+		delete(s.nodes, node)
+		s.forget(vm.disks[0].volume)
+		s.setDisks(vm, vm.disks[:1])
+		return nil
+	})
+}
+
+// BootVolume returns the path of a VM's boot disk.
+func (s *Sim) BootVolume(node volumes.NodeID) (id volumes.VolumeID, err error) {
+	err = s.withNode(node, func(vm *machine) error {
+		id = vm.disks[0].id
+		return nil
+	})
+	return id, err
+}
+
+// setDisks is the one way that a VM's configuration changes.
+func (s *Sim) setDisks(vm *machine, disks []disk) {
+	for _, d := range vm.disks {
+		delete(d.holders, vm)
+	}
+	vm.disks = disks
+	if s.vms[vm.ref] != vm {
+		return
+	}
+	for _, d := range disks {
+		d.holders[vm] = true
+	}
+	vm.version++
+	config := s.configOf(vm)
+	s.indexDatastores(vm)
+	version := vm.version
+	s.after(s.opts.StaleReads, func() {
+		// Timers that are due together fire in any order.
+		if shown, _ := strconv.Atoi(vm.shown.ChangeVersion); shown < version {
+			vm.shown = config
+			s.publish(vm)
+		}
+	})
+}
+
+func (s *Sim) publish(vm *machine) {
+	if s.vms[vm.ref] != vm {
+		return
+	}
+	object := &mo.VirtualMachine{ManagedEntity: entity(vm.ref, vm.Name, &vm.parent), Config: vm.shown}
+	object.RecentTask = vm.recent
+	object.Runtime.PowerState, object.Runtime.ConnectionState = vm.power, vm.connection
+	object.Summary.Runtime = object.Runtime
+	object.Summary.Config = types.VirtualMachineConfigSummary{Name: vm.Name, Uuid: vm.UUID, InstanceUuid: vm.InstanceUUID, Template: vm.Template}
+	if vm.connection == types.VirtualMachineConnectionStateInaccessible || vm.connection == types.VirtualMachineConnectionStateInvalid {
+		object.Config = nil
+		if s.opts.HideIdentity {
+			object.Summary.Config = types.VirtualMachineConfigSummary{}
+		}
+	}
+	s.put(object)
+}
+
+func (s *Sim) configOf(vm *machine) *types.VirtualMachineConfigInfo {
+	config := &types.VirtualMachineConfigInfo{
+		Name: vm.Name, Uuid: vm.UUID, InstanceUuid: vm.InstanceUUID, Template: vm.Template,
+		Version: "vmx-" + strconv.Itoa(vm.Hardware), ChangeVersion: strconv.Itoa(vm.version),
+	}
+	var devices []types.BaseVirtualDevice
+	if !s.opts.FewDevices {
+		devices = slices.Clone(esx.VirtualDevice)
+	}
+	for bus := range int32(maxControllers) {
+		if kind, ok := vm.controllers[bus]; ok {
+			devices = append(devices, controllerDevice(kind, bus))
+		}
+	}
+	for _, d := range vm.disks {
+		devices = append(devices, d.device())
+	}
+	config.Hardware.Device = devices
+	return config
+}
+
+func controllerDevice(kind ControllerKind, bus int32) types.BaseVirtualDevice {
+	scsi := types.VirtualSCSIController{SharedBus: types.VirtualSCSISharingNoSharing, ScsiCtlrUnitNumber: controllerUnit}
+	scsi.Key, scsi.BusNumber, scsi.ControllerKey = firstControllerKey+bus, bus, 100
+	switch kind {
+	case LSILogicSAS:
+		return &types.VirtualLsiLogicSASController{VirtualSCSIController: scsi}
+	case LSILogic:
+		return &types.VirtualLsiLogicController{VirtualSCSIController: scsi}
+	case SharedBus:
+		scsi.SharedBus = types.VirtualSCSISharingPhysicalSharing
+	}
+	return &types.ParaVirtualSCSIController{VirtualSCSIController: scsi}
+}
+
+func (d disk) device() *types.VirtualDisk {
+	var backing *types.VirtualDiskFlatVer2BackingInfo
+	for _, file := range append([]string{cmp.Or(d.spelling, d.path)}, d.deltas...) {
+		backing = &types.VirtualDiskFlatVer2BackingInfo{
+			DiskMode: d.mode, Uuid: d.uuid, Parent: backing, Sharing: "sharingNone", ThinProvisioned: new(!d.shareable),
+		}
+		backing.FileName, backing.Datastore = file, new(datastoreRef(d.datastore))
+	}
+	if d.multiWriter {
+		backing.Sharing = "sharingMultiWriter"
+	}
+	device := &types.VirtualDisk{CapacityInKB: volumeBytes >> 10, CapacityInBytes: volumeBytes}
+	device.Key, device.ControllerKey, device.UnitNumber, device.Backing = d.key(), firstControllerKey+d.bus, &d.unit, backing
+	device.DeviceInfo = &types.Description{Label: "Hard disk", Summary: "10,485,760 KB"}
+	if d.fcd != "" {
+		device.VDiskId = &types.ID{Id: d.fcd}
+	}
+	return device
+}
+
+func (vm *machine) unitsOn(bus int32) int32 {
+	if vm.controllers[bus] == PVSCSI && vm.Hardware >= 14 {
+		return 64
+	}
+	return 16
+}
+
+// freeSlot picks a slot as CNS does, adding a controller if it must.
+func (vm *machine) freeSlot() (bus, unit int32, ok bool) {
+	for bus := range int32(maxControllers) {
+		if kind := vm.controllers[bus]; kind != PVSCSI && kind != LSILogicSAS {
+			continue
+		}
+		for unit := range int32(16) {
+			if unit != controllerUnit && !slices.ContainsFunc(vm.disks, func(d disk) bool { return d.bus == bus && d.unit == unit }) {
+				if _, exists := vm.controllers[bus]; !exists {
+					vm.controllers[bus] = PVSCSI
+				}
+				return bus, unit, true
+			}
+		}
+	}
+	return 0, 0, false
+}
+
+func (vm *machine) without(v *volume) []disk {
+	return slices.DeleteFunc(slices.Clone(vm.disks), func(d disk) bool { return d.volume == v })
+}
