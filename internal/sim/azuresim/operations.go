@@ -1,0 +1,215 @@
+package azuresim
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"net/http"
+	"slices"
+	"time"
+
+	"github.com/attachkit/attachkit/volumes"
+)
+
+// Operation describes a write that was accepted.
+type Operation struct {
+	Node volumes.NodeID
+	// Op is the request's name, such as "VirtualMachines.Update".
+	Op string
+	// Attach and Detach are what the VM has yet to do; Forced is part of Detach.
+	Attach, Detach, Forced []volumes.VolumeID
+}
+
+// Outcome says how an operation goes. The zero Outcome is success after
+// Options.OperationTime.
+type Outcome struct {
+	Duration time.Duration
+	// Stuck keeps the operation running until [Sim.Unstick].
+	Stuck bool
+	// Code makes the operation fail with that error code.
+	Code string
+	// Undone lists the disks that a failed operation leaves as they were. Nil
+	// means all of them.
+	Undone []volumes.VolumeID
+}
+
+type operation struct {
+	name    string
+	vm      *vm
+	outcome Outcome
+	status  string
+	err     *Error
+	// due is zero while the operation is queued.
+	accepted, due, ended time.Time
+}
+
+// SetOutcomes installs the function that decides each operation. It runs under
+// the simulator's lock. Nil removes it.
+func (s *Sim) SetOutcomes(pick func(Operation) Outcome) {
+	s.lock()
+	defer s.mu.Unlock()
+	s.outcomes = pick
+}
+
+// Unstick lets every stuck operation end.
+func (s *Sim) Unstick() {
+	s.lock()
+	defer s.mu.Unlock()
+	for _, op := range s.live {
+		if op.outcome.Stuck && !op.due.IsZero() && op.due.Before(s.now) {
+			op.due = s.now
+		}
+		op.outcome.Stuck = false
+	}
+}
+
+// Update starts another writer's update of a VM, which preempts any operation
+// under way, keeps the goal, and detaches the given disks by leaving them out.
+func (s *Sim) Update(node volumes.NodeID, omit ...volumes.VolumeID) error {
+	return s.change(node, func(v *vm) error {
+		goal := slices.Clone(v.slots)
+		for i := range goal {
+			if slices.Contains(omit, volumes.VolumeID(goal[i].disk.id)) {
+				goal[i].leaving, goal[i].omitted = true, true
+			}
+		}
+		s.accept(v, goal, "")
+		return nil
+	})
+}
+
+// accept makes goal the VM's goal and starts working towards it. An empty
+// opName is a write from outside, which takes the zero Outcome and is not counted.
+func (s *Sim) accept(v *vm, goal []slot, opName string) *operation {
+	if v.operation != nil {
+		s.end(v.operation, "Canceled", &Error{
+			Status: http.StatusConflict, Code: "OperationPreempted", Message: "A more recent operation took over from this one.",
+		})
+	}
+	v.setSlots(goal)
+	v.etag++
+	v.provisioning, v.failure = "Updating", ""
+	described := Operation{Node: s.nodeID(v), Op: opName}
+	for i := range v.slots {
+		held, id := &v.slots[i], volumes.VolumeID(v.slots[i].disk.id)
+		held.failure = ""
+		switch {
+		case held.leaving && held.forced:
+			described.Detach, described.Forced = append(described.Detach, id), append(described.Forced, id)
+		case held.leaving:
+			described.Detach = append(described.Detach, id)
+		case !held.held:
+			described.Attach = append(described.Attach, id)
+		}
+	}
+	s.serial++
+	op := &operation{name: guid(s.serial), vm: v, status: "InProgress", accepted: s.now}
+	if opName != "" {
+		s.stats.Operations++
+		if s.outcomes != nil {
+			op.outcome = s.outcomes(described)
+		}
+	}
+	v.operation, s.operations[op.name], s.live = op, op, append(s.live, op)
+	all, _ := s.countLive(v.set)
+	s.stats.PeakPerScaleSet = max(s.stats.PeakPerScaleSet, all)
+	s.startQueued()
+	s.changed(v)
+	return op
+}
+
+func (s *Sim) countLive(set *scaleSet) (all, running int) {
+	for _, op := range s.live {
+		if set != nil && op.vm.set == set {
+			all++
+			if !op.due.IsZero() {
+				running++
+			}
+		}
+	}
+	return all, running
+}
+
+func (s *Sim) crowded(set *scaleSet) bool {
+	if s.opts.ScaleSetOperations <= 0 {
+		return false
+	}
+	_, running := s.countLive(set)
+	return running >= s.opts.ScaleSetOperations
+}
+
+func (s *Sim) startQueued() {
+	for _, op := range s.live {
+		if op.due.IsZero() && !s.crowded(op.vm.set) {
+			op.due = s.now.Add(cmp.Or(op.outcome.Duration, s.opts.OperationTime))
+		}
+	}
+}
+
+// advance plays, in order, what was due by now.
+func (s *Sim) advance(now time.Time) {
+	for {
+		var next *operation
+		for _, op := range s.live {
+			if !op.due.IsZero() && !op.outcome.Stuck && !op.due.After(now) && (next == nil || op.due.Before(next.due)) {
+				next = op
+			}
+		}
+		if next == nil {
+			break
+		}
+		s.now = next.due
+		s.finish(next)
+	}
+	s.now = now
+	for len(s.deleted) > 0 && !s.deleted[0].releaseAt.After(now) {
+		s.deleted[0].setSlots(nil)
+		s.deleted = s.deleted[1:]
+	}
+	if now.Sub(s.swept) > time.Hour {
+		s.swept = now
+		maps.DeleteFunc(s.operations, func(_ string, op *operation) bool {
+			return !op.ended.IsZero() && now.Sub(op.ended) > time.Hour
+		})
+		maps.DeleteFunc(s.buckets, func(_ bucketKey, b *bucket) bool { return now.Sub(b.refilled) > time.Hour })
+	}
+}
+
+// finish brings a VM to its goal, but for the disks that the outcome fails.
+func (s *Sim) finish(op *operation) {
+	v, outcome := op.vm, op.outcome
+	var kept []slot
+	for _, held := range v.slots {
+		undone := outcome.Code != "" && (outcome.Undone == nil || slices.Contains(outcome.Undone, volumes.VolumeID(held.disk.id)))
+		switch {
+		case undone && (held.leaving || !held.held):
+			held.failure = outcome.Code
+		case held.leaving:
+			continue
+		default:
+			held.held = true
+		}
+		kept = append(kept, held)
+	}
+	if len(kept) < len(v.slots) {
+		v.etag++
+	}
+	v.setSlots(kept)
+	status, err := "Succeeded", (*Error)(nil)
+	if outcome.Code != "" {
+		status, err = "Failed", &Error{Status: http.StatusInternalServerError, Code: outcome.Code, Message: "The operation failed."}
+	}
+	if v.provisioning != "Deleting" {
+		v.provisioning, v.failure, v.provisioned = status, outcome.Code, s.now
+	}
+	s.end(op, status, err)
+	s.changed(v)
+}
+
+func (s *Sim) end(op *operation, status string, err *Error) {
+	op.status, op.err, op.ended, op.vm.operation = status, err, s.now, nil
+	s.live = slices.DeleteFunc(s.live, func(other *operation) bool { return other == op })
+	s.startQueued()
+}
+
+func guid(serial int) string { return fmt.Sprintf("5d1c0000-0000-4000-8000-%012x", serial) }
