@@ -31,24 +31,16 @@ func Retry(ctx context.Context, policy Policy, fn func(context.Context) error) e
 			return err
 		}
 		failures[class]++
-		if stop := sleep(ctx, policy.Delay(err, failures[class])); stop != nil {
+		if stop := sleepWithinDeadline(ctx, policy.Delay(err, failures[class])); stop != nil {
 			return fmt.Errorf("%w (no time left to retry: %w)", err, stop)
 		}
 	}
 }
 
-func sleep(ctx context.Context, d time.Duration) error {
-	if err := ctx.Err(); err != nil {
-		return err
-	}
-	if deadline, ok := ctx.Deadline(); ok && d >= time.Until(deadline) {
+// sleepWithinDeadline is Sleep, but gives up at once on a wait it cannot finish.
+func sleepWithinDeadline(ctx context.Context, d time.Duration) error {
+	if deadline, ok := ctx.Deadline(); ok && ctx.Err() == nil && d >= time.Until(deadline) {
 		return context.DeadlineExceeded
 	}
-	timer := time.NewTimer(d)
-	defer timer.Stop()
-	select {
-	case <-ctx.Done():
-	case <-timer.C:
-	}
-	return ctx.Err()
+	return Sleep(ctx, d)
 }

@@ -1,0 +1,257 @@
+// Package retryqueue is a work queue whose backoff survives Add and depends on
+// the class of the error.
+//
+// With client-go's workqueue, any event for a failing key runs it at once, and
+// a controller that writes the failure to the object's status causes such an
+// event itself. Here a failing key is held: events are remembered and served
+// when the hold ends. [Queue] satisfies workqueue.TypedRateLimitingInterface,
+// so changing the constructor is enough to get that.
+package retryqueue
+
+import (
+	"cmp"
+	"hash/maphash"
+	"maps"
+	"slices"
+	"sync"
+	"time"
+
+	"k8s.io/client-go/util/workqueue"
+
+	"github.com/attachkit/attachkit/backoff"
+)
+
+// Queue hands each key to one worker at a time, and holds failing keys back. It
+// is safe for concurrent use. Create it with [New].
+type Queue[T comparable] struct {
+	opts  Options[T]
+	epoch time.Time
+	seed  maphash.Seed
+	// ready has the keys that may run. One that becomes held while it is there
+	// is caught by Get.
+	ready   *workqueue.Typed[T]
+	retries retryCounter[T]
+
+	mu       sync.Mutex
+	attempts map[T]attempt   // Keys between Get and Done.
+	entries  map[T]*entry[T] // Keys that have failed or are scheduled.
+	peak     int             // The most entries since the map was made.
+	classes  []backoff.Class // Indexes entry.failures.
+	schedule schedule[T]
+	stopped  bool
+}
+
+// attempt records what happens to a key while a worker has it. Done acts on it.
+type attempt struct {
+	intent  uint64
+	added   bool
+	lifted  bool // By AddNow or a change of intent.
+	changed bool
+}
+
+var _ workqueue.TypedRateLimitingInterface[string] = (*Queue[string])(nil)
+
+// New returns an empty queue. A nil opts means good defaults. New panics with
+// the error of [Options.Validate], so call that first on options that come from
+// flags or files.
+func New[T comparable](opts *Options[T]) *Queue[T] {
+	if err := opts.Validate(); err != nil {
+		panic(err)
+	}
+	var o Options[T]
+	if opts != nil {
+		o = *opts
+	}
+	o.Policy.ByClass = maps.Clone(o.Policy.ByClass)
+	o.Classifiers = slices.Clone(o.Classifiers)
+	o.MinGap = cmp.Or(o.MinGap, time.Second)
+	o.Expiry = cmp.Or(o.Expiry, time.Hour)
+	o.DrainTimeout = cmp.Or(o.DrainTimeout, 30*time.Second)
+	return &Queue[T]{
+		opts:  o,
+		epoch: time.Now(),
+		seed:  maphash.MakeSeed(),
+		ready: workqueue.NewTypedWithConfig(workqueue.TypedQueueConfig[T]{
+			Name: o.Name, MetricsProvider: o.MetricsProvider,
+		}),
+		retries:  newRetryCounter[T](o.Name, o.MetricsProvider),
+		attempts: map[T]attempt{},
+		entries:  map[T]*entry[T]{},
+	}
+}
+
+// Add asks for an attempt at key. If key is held, the attempt comes when the
+// hold ends, unless its fingerprint has changed.
+func (q *Queue[T]) Add(key T) {
+	q.mu.Lock()
+	_, running := q.attempts[key]
+	if !running && q.entries[key] == nil {
+		q.ready.Add(key)
+		q.mu.Unlock()
+		return
+	}
+	q.mu.Unlock()
+	q.add(key, false)
+}
+
+// AddNow is Add for a real change, such as new credentials or a freed slot. It
+// lifts key's hold, including one that the running attempt is about to cause,
+// but never a server's Retry-After. The curves keep their place. See also
+// [Options.MinGap].
+func (q *Queue[T]) AddNow(key T) { q.add(key, true) }
+
+func (q *Queue[T]) add(key T, lift bool) {
+	intent := q.intent(key)
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	if q.stopped {
+		return
+	}
+	if a, running := q.attempts[key]; running {
+		a.added = true
+		a.changed = a.changed || a.intent != intent
+		a.lifted = a.lifted || a.changed || lift
+		q.attempts[key] = a
+		return
+	}
+	e, now := q.entry(key), q.now()
+	if e.reconsider(intent) || lift {
+		e.lift(q.opts.MinGap, now)
+	}
+	e.added = true
+	q.settle(e, now)
+}
+
+// AddAfter calls Add once delay has passed. Of several pending calls for one
+// key only the earliest counts, as in workqueue.
+func (q *Queue[T]) AddAfter(key T, delay time.Duration) {
+	q.retries.inc(key)
+	if delay <= 0 {
+		q.Add(key)
+		return
+	}
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	if q.stopped {
+		return
+	}
+	e, now := q.entry(key), q.now()
+	e.addAt = min(e.addAt, now.add(delay))
+	q.settle(e, now)
+}
+
+// Get blocks until a key may run, and starts an attempt that Done or Finish
+// must end. It reports shutdown once the queue is shut down and no key is ready.
+func (q *Queue[T]) Get() (key T, shutdown bool) {
+	for {
+		if key, shutdown = q.ready.Get(); shutdown || q.start(key, q.intent(key)) {
+			return key, shutdown
+		}
+	}
+}
+
+// start begins an attempt at a key taken from ready, or parks the key if it is held.
+func (q *Queue[T]) start(key T, intent uint64) bool {
+	q.mu.Lock()
+	e := q.entries[key]
+	if e == nil {
+		q.attempts[key] = attempt{intent: intent}
+		q.mu.Unlock()
+		return true
+	}
+	defer q.mu.Unlock()
+	now := q.now()
+	if e.reconsider(intent) {
+		e.lift(q.opts.MinGap, now)
+	}
+	held := e.held(now)
+	if held {
+		e.added = true
+		q.ready.Done(key)
+	} else {
+		e.added, e.retry = false, false
+		q.attempts[key] = attempt{intent: intent}
+	}
+	q.settle(e, now)
+	return !held
+}
+
+// Done ends an attempt. If an error was observed and neither AddRateLimited nor
+// Forget followed, key is held as for any failure, but not retried unless it is
+// added again. That suits controller-runtime's terminal errors.
+func (q *Queue[T]) Done(key T) {
+	q.mu.Lock()
+	a, running := q.attempts[key]
+	if !running {
+		q.mu.Unlock()
+		return
+	}
+	delete(q.attempts, key)
+	q.ready.Done(key)
+	if !a.added && q.entries[key] == nil {
+		q.mu.Unlock()
+		return
+	}
+	e, now := q.entry(key), q.now()
+	var hold Hold
+	failed := e.observed
+	if failed {
+		hold = q.fail(e, a.intent, now)
+	}
+	if a.changed {
+		e.restartCurves()
+	}
+	if a.lifted {
+		e.lift(q.opts.MinGap, now)
+	}
+	e.added = e.added || a.added
+	q.settle(e, now)
+	q.mu.Unlock()
+	if failed {
+		q.report(key, hold)
+	}
+}
+
+// Len returns the number of keys that are ready to run. Held keys do not count.
+func (q *Queue[T]) Len() int { return q.ready.Len() }
+
+// ShutDown makes the queue ignore new work and drop its held and scheduled keys.
+// Get still hands out those that are ready. It may be called more than once.
+func (q *Queue[T]) ShutDown() {
+	q.stop()
+	q.ready.ShutDown()
+}
+
+// ShutDownWithDrain is ShutDown, but also waits until no attempt is running. A
+// call to ShutDown ends the wait.
+func (q *Queue[T]) ShutDownWithDrain() {
+	q.stop()
+	q.ready.ShutDownWithDrain()
+}
+
+// ShuttingDown reports whether the queue has been shut down.
+func (q *Queue[T]) ShuttingDown() bool { return q.ready.ShuttingDown() }
+
+func (q *Queue[T]) stop() {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	if q.stopped {
+		return
+	}
+	q.stopped = true
+	q.schedule.stopTimer()
+	q.retries.stop()
+	for key, a := range q.attempts {
+		if a.added {
+			q.ready.Add(key) // Done will be too late.
+		}
+	}
+}
+
+// intent hashes key's fingerprint. The mutex must not be held.
+func (q *Queue[T]) intent(key T) uint64 {
+	if q.opts.Fingerprint == nil {
+		return 0
+	}
+	return maphash.String(q.seed, q.opts.Fingerprint(key))
+}

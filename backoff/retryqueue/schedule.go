@@ -1,0 +1,170 @@
+package retryqueue
+
+import (
+	"container/heap"
+	"maps"
+	"math"
+	"slices"
+	"time"
+)
+
+// instant is monotonic time since the queue was made. It is a third the size of
+// a time.Time, which matters with a million keys waiting.
+type instant int64
+
+const never instant = math.MaxInt64
+
+// add saturates at never. d must not be negative.
+func (i instant) add(d time.Duration) instant { return i + min(instant(d), never-i) }
+
+func (q *Queue[T]) now() instant { return instant(time.Since(q.epoch)) }
+
+// entry is the state of a key that has failed or is scheduled. Every change to
+// it must be followed by settle.
+type entry[T comparable] struct {
+	key T
+	failure
+	addAt instant // From AddAfter.
+	wake  instant // Its place in the schedule.
+	index int32   // In the schedule; -1 if it is not there.
+	added bool    // An Add is waiting for the hold to end.
+}
+
+func (q *Queue[T]) entry(key T) *entry[T] {
+	e := q.entries[key]
+	if e == nil {
+		e = &entry[T]{key: key, addAt: never, index: -1}
+		q.entries[key] = e
+		q.peak = max(q.peak, len(q.entries))
+	}
+	return e
+}
+
+// settle does what is due for e, and schedules what comes next or drops it.
+func (q *Queue[T]) settle(e *entry[T], now instant) {
+	if q.stopped {
+		return
+	}
+	_, running := q.attempts[e.key]
+	if e.addAt <= now {
+		e.addAt, e.added = never, true
+		if e.held(now) && !running && q.opts.Fingerprint != nil {
+			q.ready.Add(e.key) // Get compares the fingerprint.
+		}
+	}
+	wake := e.addAt
+	if !running { // Otherwise Done settles it again.
+		wake = min(wake, q.release(e, now))
+	}
+	q.schedule.set(e, wake)
+	if wake == never && !running && e.until == 0 && !e.observed {
+		q.drop(e)
+	}
+	q.arm(now)
+}
+
+// release makes e's key ready if it is wanted and not held. It returns when the
+// hold or the record of failures next needs attention.
+func (q *Queue[T]) release(e *entry[T], now instant) instant {
+	if e.added || e.retry {
+		if e.held(now) {
+			return e.until
+		}
+		e.added, e.retry = false, false
+		q.ready.Add(e.key)
+	}
+	if e.until == 0 && !e.observed {
+		return never
+	}
+	if expires := e.until.add(q.opts.Expiry); now < expires {
+		return expires
+	}
+	e.failure = failure{}
+	return never
+}
+
+func (q *Queue[T]) drop(e *entry[T]) {
+	delete(q.entries, e.key)
+	// Maps do not shrink, and one outage should not cost memory for ever.
+	if q.peak > 1024 && len(q.entries) < q.peak/8 {
+		smaller := make(map[T]*entry[T], len(q.entries))
+		maps.Copy(smaller, q.entries)
+		q.entries, q.peak = smaller, len(smaller)
+		q.schedule.entries = slices.Clone(q.schedule.entries)
+	}
+}
+
+// arm makes sure that the timer fires no later than the first entry's wake.
+func (q *Queue[T]) arm(now instant) {
+	s := &q.schedule
+	if len(s.entries) == 0 {
+		s.stopTimer()
+		return
+	}
+	if first := s.entries[0].wake; first > now && (s.timer == nil || first < s.fires) {
+		s.stopTimer()
+		s.timer, s.fires = time.AfterFunc(time.Duration(first-now), q.fire), first
+	}
+}
+
+func (q *Queue[T]) fire() {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	if q.stopped {
+		return
+	}
+	s, now := &q.schedule, q.now()
+	s.stopTimer()
+	for len(s.entries) > 0 && s.entries[0].wake <= now {
+		q.settle(s.entries[0], now)
+	}
+	q.arm(now)
+}
+
+// schedule is a heap of entries by wake, with one timer for them all.
+type schedule[T comparable] struct {
+	entries []*entry[T]
+	timer   *time.Timer
+	fires   instant
+}
+
+func (s *schedule[T]) stopTimer() {
+	if s.timer != nil {
+		s.timer.Stop()
+		s.timer = nil
+	}
+}
+
+func (s *schedule[T]) set(e *entry[T], wake instant) {
+	e.wake = wake
+	switch {
+	case e.index >= 0 && wake == never:
+		heap.Remove(s, int(e.index))
+	case e.index >= 0:
+		heap.Fix(s, int(e.index))
+	case wake != never:
+		heap.Push(s, e)
+	}
+}
+
+func (s *schedule[T]) Len() int           { return len(s.entries) }
+func (s *schedule[T]) Less(i, j int) bool { return s.entries[i].wake < s.entries[j].wake }
+
+func (s *schedule[T]) Swap(i, j int) {
+	s.entries[i], s.entries[j] = s.entries[j], s.entries[i]
+	s.entries[i].index, s.entries[j].index = int32(i), int32(j)
+}
+
+func (s *schedule[T]) Push(x any) {
+	e := x.(*entry[T])
+	e.index = int32(len(s.entries))
+	s.entries = append(s.entries, e)
+}
+
+func (s *schedule[T]) Pop() any {
+	last := len(s.entries) - 1
+	e := s.entries[last]
+	s.entries[last], s.entries = nil, s.entries[:last]
+	e.index = -1
+	return e
+}
