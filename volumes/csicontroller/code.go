@@ -1,0 +1,77 @@
+package csicontroller
+
+import (
+	"context"
+	"errors"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/attachkit/attachkit/backoff"
+	"github.com/attachkit/attachkit/volumes"
+)
+
+// Code returns the gRPC code that CSI asks for when an attach or a detach ends
+// with err. The first row that matches wins:
+//
+//	nil                                  OK
+//	the context's error                  DeadlineExceeded, Canceled
+//	ErrUnconfirmed, class Throttled      Unavailable
+//	ErrInvalidID, ErrUnsupported         InvalidArgument
+//	ErrNodeNotFound, ErrVolumeNotFound   NotFound
+//	ErrIncompatible                      AlreadyExists
+//	ErrAttachedElsewhere                 FailedPrecondition
+//	ErrNodeFull                          ResourceExhausted
+//	class Conflict                       Aborted
+//	class Blocked or Permanent           Internal
+//	anything else                        Unavailable
+//
+// Kubelet reads ResourceExhausted as "the node is full" and fails the pod, so
+// nothing else gets it, whatever gRPC status an SDK's error carries.
+func Code(err error) codes.Code {
+	switch {
+	case err == nil:
+		return codes.OK
+	case interrupted(err), errors.Is(err, volumes.ErrUnconfirmed), backoff.ClassOf(err) == backoff.Throttled:
+		return faultCode(err)
+	case errors.Is(err, volumes.ErrInvalidID), errors.Is(err, volumes.ErrUnsupported):
+		return codes.InvalidArgument
+	case errors.Is(err, volumes.ErrNodeNotFound), errors.Is(err, volumes.ErrVolumeNotFound):
+		return codes.NotFound
+	case errors.Is(err, volumes.ErrIncompatible):
+		return codes.AlreadyExists
+	case errors.Is(err, volumes.ErrAttachedElsewhere):
+		return codes.FailedPrecondition
+	case errors.Is(err, volumes.ErrNodeFull):
+		return codes.ResourceExhausted
+	case backoff.ClassOf(err) == backoff.Conflict:
+		return codes.Aborted
+	default:
+		return faultCode(err)
+	}
+}
+
+func interrupted(err error) bool {
+	return errors.Is(err, context.DeadlineExceeded) || errors.Is(err, context.Canceled)
+}
+
+// faultCode is the code for an error that says nothing about the request. It is
+// none of those that CSI gives a meaning of its own.
+func faultCode(err error) codes.Code {
+	switch class := backoff.ClassOf(err); {
+	case errors.Is(err, context.DeadlineExceeded):
+		return codes.DeadlineExceeded
+	case errors.Is(err, context.Canceled):
+		return codes.Canceled
+	case (class == backoff.Blocked || class == backoff.Permanent) && !errors.Is(err, volumes.ErrUnconfirmed):
+		return codes.Internal
+	default:
+		return codes.Unavailable
+	}
+}
+
+func statusOf(err error) error { return status.Error(Code(err), err.Error()) }
+
+func faultStatus(err error) error { return status.Error(faultCode(err), err.Error()) }
+
+func missing(field string) error { return status.Error(codes.InvalidArgument, field+" is required") }

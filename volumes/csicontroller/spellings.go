@@ -1,0 +1,83 @@
+package csicontroller
+
+import (
+	"maps"
+	"sync"
+
+	"github.com/attachkit/attachkit/volumes"
+)
+
+// maxSpellings is well above the attachments of a 5,000-node cluster.
+const maxSpellings = 200_000
+
+// pair is an attachment as the sidecar spells it.
+type pair struct {
+	node   volumes.NodeID
+	volume volumes.VolumeID
+}
+
+// spellings remembers the pairs that were published and have not been seen
+// detached since. Losing one costs only a repeated publish.
+type spellings struct {
+	limit int
+
+	mu     sync.Mutex
+	latest uint64
+	pairs  map[pair]uint64 // the version that each was last published at
+}
+
+func newSpellings(limit int) *spellings { return &spellings{limit: limit, pairs: map[pair]uint64{}} }
+
+func (s *spellings) version() uint64 {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.latest
+}
+
+func (s *spellings) remember(p pair) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if _, ok := s.pairs[p]; !ok && len(s.pairs) >= s.limit {
+		for arbitrary := range s.pairs {
+			delete(s.pairs, arbitrary)
+			break
+		}
+	}
+	s.latest++
+	s.pairs[p] = s.latest
+}
+
+// forget drops a pair, unless it was published after the given version.
+func (s *spellings) forget(p pair, version uint64) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.pairs[p] <= version {
+		delete(s.pairs, p)
+	}
+}
+
+// forgetDetached is forget for every pair that the report shows detached.
+func (s *spellings) forgetDetached(report volumes.Report, version uint64) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	maps.DeleteFunc(s.pairs, func(p pair, published uint64) bool {
+		return published <= version && report.Volume(p.node, p.volume).State == volumes.Detached
+	})
+}
+
+// queries returns one query per node.
+func (s *spellings) queries() []volumes.Query {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	var queries []volumes.Query
+	index := map[volumes.NodeID]int{}
+	for p := range s.pairs {
+		i, ok := index[p.node]
+		if !ok {
+			i, index[p.node] = len(queries), len(queries)
+			queries = append(queries, volumes.Query{Node: p.node})
+		}
+		queries[i].Volumes = append(queries[i].Volumes, p.volume)
+	}
+	return queries
+}
