@@ -1,0 +1,177 @@
+package vsphere
+
+import (
+	"cmp"
+	"context"
+	"encoding/xml"
+	"io"
+	"maps"
+	"net/http"
+	"slices"
+	"strings"
+
+	cnsmethods "github.com/vmware/govmomi/cns/methods"
+	cnstypes "github.com/vmware/govmomi/cns/types"
+	"github.com/vmware/govmomi/vim25/soap"
+	"github.com/vmware/govmomi/vim25/types"
+
+	"github.com/attachkit/attachkit/backoff"
+	"github.com/attachkit/attachkit/volumes"
+)
+
+const maxVersionsBytes = 1 << 20
+
+var cnsManager = ref{Type: "CnsVolumeManager", Value: "cns-volume-manager"}
+
+type cnsSpec = cnstypes.CnsVolumeAttachDetachSpec
+
+// cnsClient returns a client for the CNS endpoint. Unlike govmomi's, it shares
+// the owner's transport and cookies, and so outlives a login.
+func (c conn) cnsClient(ctx context.Context) (*soap.Client, error) {
+	owner := c.client.Client
+	if owner == nil {
+		return nil, problem(backoff.Permanent, "CNS needs a vim25.Client that was made from a soap.Client")
+	}
+	client := owner.NewServiceClient("/vsanHealth", "vsan")
+	client.Client = owner.Client
+
+	c.mu.Lock()
+	client.Version = c.cnsVersion
+	c.mu.Unlock()
+	if client.Version != "" {
+		return client, nil
+	}
+	err := c.read(ctx, "vsanServiceVersions", func(ctx context.Context) (err error) {
+		client.Version, err = serviceVersion(ctx, client)
+		return err
+	})
+	if err != nil {
+		return nil, err
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.cnsVersion = client.Version
+	return client, nil
+}
+
+// serviceVersion is govmomi's UseServiceVersion with a context.
+func serviceVersion(ctx context.Context, client *soap.Client) (string, error) {
+	address := client.URL()
+	address.Path = "/sdk/vsanServiceVersions.xml"
+	request, err := http.NewRequestWithContext(ctx, http.MethodGet, address.String(), nil)
+	if err != nil {
+		return "", err
+	}
+	var versions struct {
+		Latest string `xml:"namespace>version"`
+	}
+	err = client.Do(ctx, request, func(response *http.Response) error {
+		if response.StatusCode != http.StatusOK {
+			return statusError(address.Path, response.Status)
+		}
+		return xml.NewDecoder(io.LimitReader(response.Body, maxVersionsBytes)).Decode(&versions)
+	})
+	if err == nil && versions.Latest == "" {
+		err = errEmptyReply
+	}
+	return versions.Latest, err
+}
+
+func (a *applier) cnsAttach(changes []*volumes.Change) *step {
+	return a.cnsStep("CnsAttachVolume", changes, func(ctx context.Context, client *soap.Client, open []*volumes.Change) (ref, error) {
+		request := &cnstypes.CnsAttachVolume{This: cnsManager}
+		for _, c := range open {
+			request.AttachSpecs = append(request.AttachSpecs, cnsSpec{
+				VolumeId: cnstypes.CnsVolumeId{Id: string(c.Volume)}, Vm: a.vm.ref,
+				DiskMode: string(diskMode(c.Intent)), Sharing: sharing(c.Intent),
+			})
+		}
+		response, err := send(ctx, client, cnsmethods.CnsAttachVolume, request)
+		if err != nil {
+			return ref{}, err
+		}
+		return response.Returnval, nil
+	})
+}
+
+func (a *applier) cnsDetach(change *volumes.Change, id volumes.VolumeKey) *step {
+	return a.cnsStep("CnsDetachVolume", []*volumes.Change{change}, func(ctx context.Context, client *soap.Client, _ []*volumes.Change) (ref, error) {
+		spec := cnsSpec{VolumeId: cnstypes.CnsVolumeId{Id: string(id)}, Vm: a.vm.ref}
+		response, err := send(ctx, client, cnsmethods.CnsDetachVolume, &cnstypes.CnsDetachVolume{This: cnsManager, DetachSpecs: []cnsSpec{spec}})
+		if err != nil {
+			return ref{}, err
+		}
+		return response.Returnval, nil
+	})
+}
+
+func (a *applier) cnsStep(op string, changes []*volumes.Change, request func(context.Context, *soap.Client, []*volumes.Change) (ref, error)) *step {
+	return &step{changes: changes, viaCNS: true, start: func(ctx context.Context) (t started, err error) {
+		client, err := a.cnsClient(ctx)
+		if err != nil {
+			return t, err
+		}
+		t.action = client.Namespace + "/" + client.Version
+		err = a.write(ctx, op, changes, func(ctx context.Context, open []*volumes.Change) (err error) {
+			t.task, err = request(ctx, client, open)
+			return err
+		})
+		return t, err
+	}}
+}
+
+// cnsFaults returns the faults, by volume ID, inside a task that succeeded.
+func cnsFaults(info *types.TaskInfo) map[volumes.VolumeKey]error {
+	if info == nil {
+		return nil
+	}
+	batch, _ := info.Result.(cnstypes.CnsVolumeOperationBatchResult)
+	faults := map[volumes.VolumeKey]error{}
+	for _, entry := range batch.VolumeResults {
+		if entry == nil {
+			continue
+		}
+		if result := entry.GetCnsVolumeOperationResult(); result.Fault != nil {
+			faults[volumes.VolumeKey(strings.ToLower(result.VolumeId.Id))] = classify("CNS", faultError(result.Fault))
+		}
+	}
+	return faults
+}
+
+// settleCNS deals with the changes that a CNS step has left undone.
+func (a *applier) settleCNS(left []*volumes.Change, failure error, faults map[volumes.VolumeKey]error) {
+	if len(left) > 1 && verdictOn(failure).ofDisk {
+		for i := range left {
+			a.part(left[i : i+1])
+		}
+		return
+	}
+	for _, c := range left {
+		// CNS does not always say which volume a fault is of.
+		err := cmp.Or(faults[c.Volume], failure, faults[""])
+		if isPath(c.Volume) {
+			err = cmp.Or(append([]error{err}, slices.Collect(maps.Values(faults))...)...)
+		}
+		switch {
+		case err == nil:
+			c.Fail(errNotShown)
+		case isPath(c.Volume) && backoff.ClassOf(err) == backoff.Permanent && !hasFault[types.BaseInvalidDeviceSpec](err):
+			a.withoutCNS[c] = true
+		case c.Action == volumes.ActionAttach && isUnknownFault(err) && a.vm.isFull():
+			c.Fail(a.vm.fullError(err)) // govmomi has no type for CNS's "no free slot".
+		case hasFault[*types.InvalidState](err):
+			// It can be a mismatch in change tracking, which lasts.
+			failWrite(c, backoff.After(err, slowRetry))
+		default:
+			failWrite(c, err)
+		}
+	}
+}
+
+func isUnknownFault(err error) bool {
+	return isFault(err) && !hasFault[types.BaseMethodFault](err)
+}
+
+func (m *machine) isFull() bool {
+	return len(m.devices.controllers) >= maxControllers && len(m.freeSlots(disksPerController)) == 0
+}

@@ -1,0 +1,212 @@
+// Package vsphere is the [volumes.Driver] for VMware vSphere.
+//
+// A node is a VM's BIOS UUID, bare or as the providerID "vsphere://<uuid>". A
+// volume is a datastore path, such as "[ds1] kubevols/data.vmdk", or the ID of a
+// First Class Disk, which is the volume handle of the vSphere CSI driver.
+//
+// After the first, a verify is one call per vCenter that returns only what has
+// changed. Paths are attached with one reconfigure task per VM, and First Class
+// Disks through CNS. No detach deletes a file.
+package vsphere
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/vmware/govmomi/vim25"
+	"github.com/vmware/govmomi/vim25/types"
+
+	"github.com/attachkit/attachkit/batching"
+	"github.com/attachkit/attachkit/volumes"
+)
+
+const (
+	providerName = "vsphere"
+	// vCenter queues excess tasks instead of refusing them, so it gives no sign
+	// from which to learn a limit.
+	tasksPerVCenter = 8
+	gatherWindow    = 50 * time.Millisecond
+)
+
+// VCenter is a connection to one vCenter.
+type VCenter struct {
+	_ struct{}
+	// Client is shared with its owner: the driver neither changes it nor logs it
+	// out. It should not retry, as [vim25.Retry] does.
+	Client *vim25.Client
+	// Login renews Client's session when it has expired, once for all callers.
+	// If it is nil, calls fail until the owner logs in again.
+	Login func(context.Context) error
+}
+
+// Options configure a [Driver]. A nil *Options means the defaults.
+type Options struct {
+	_ struct{}
+	// Scope is what a listing covers. The default is every VM.
+	Scope Scope
+	// DisableIncremental makes each verify read all its nodes' devices, instead
+	// of keeping a property collector on each vCenter.
+	DisableIncremental bool
+	// DisksPerController is how many disks to put on a PVSCSI controller, up to
+	// 63. The default is 15, which is also the most that other controllers, and
+	// VMs older than hardware version 14, are given. CNS picks its own slots.
+	DisksPerController int
+	// BatchCNSAttach attaches all of a VM's First Class Disks in one CNS task.
+	// vCenters up to API version 9.0 refuse that.
+	BatchCNSAttach bool
+}
+
+// Scope selects the VMs that a listing covers. Nodes that are asked for by ID
+// are found wherever they are.
+type Scope struct {
+	_ struct{}
+	// Folders are inventory paths, such as "/dc1/vm/kubernetes", of folders,
+	// datacenters, clusters or resource pools. Each must exist on some vCenter.
+	Folders []string
+}
+
+// AttachOptions are vSphere's settings for one [volumes.AttachRequest].
+type AttachOptions struct {
+	_ struct{}
+	// DiskMode is persistent, which VM snapshots and backups include, or
+	// independent_persistent, which they skip. The default is the first for an
+	// unshared First Class Disk, and otherwise the second. A disk that is
+	// attached already keeps its mode.
+	DiskMode types.VirtualDiskMode
+}
+
+// Provider returns "vsphere".
+func (AttachOptions) Provider() string { return providerName }
+
+// Driver implements [volumes.Driver]. Pass it to [volumes.New].
+type Driver struct {
+	opts     Options
+	vcenters []*vcenter
+	nodes    directory
+	locator  *batching.Coalescer[locateRequest, *place]
+}
+
+var _ volumes.Driver = (*Driver)(nil)
+
+// New returns a driver for the VMs of one or more vCenters. It makes no call.
+func New(vcenters []VCenter, opts *Options) (*Driver, error) {
+	d := &Driver{}
+	if opts != nil {
+		d.opts = *opts
+		d.opts.Scope.Folders = slices.Clone(opts.Scope.Folders)
+	}
+	if n := d.opts.DisksPerController; n < 0 || n > maxDisksPerPVSCSI {
+		return nil, fmt.Errorf("vsphere: DisksPerController is %d; want 1 to %d, or 0 for the default", n, maxDisksPerPVSCSI)
+	}
+	d.opts.DisksPerController = cmp.Or(d.opts.DisksPerController, disksPerController)
+	if slices.ContainsFunc(d.opts.Scope.Folders, func(path string) bool { return strings.Trim(path, "/ ") == "" }) {
+		return nil, errors.New(`vsphere: Scope.Folders has an empty path; want one such as "/dc1/vm/kubernetes"`)
+	}
+	if len(vcenters) == 0 {
+		return nil, errors.New("vsphere: no vCenter given")
+	}
+	for i, given := range vcenters {
+		if err := d.addVCenter(given); err != nil {
+			return nil, fmt.Errorf("vsphere: vCenter %d: %w", i, err)
+		}
+	}
+	d.locator = batching.NewCoalescer(d.locateAll, nil)
+	return d, nil
+}
+
+func (d *Driver) addVCenter(given VCenter) error {
+	client := given.Client
+	if client == nil || client.RoundTripper == nil || client.ServiceContent.SearchIndex == nil || client.ServiceContent.ViewManager == nil {
+		return errors.New("want a Client from vim25.NewClient")
+	}
+	vc := newVCenter(given)
+	for _, other := range d.vcenters {
+		if other.host == vc.host && other.client.ServiceContent.About.InstanceUuid == client.ServiceContent.About.InstanceUuid {
+			return fmt.Errorf("%s is given twice", vc.host)
+		}
+		if other.host == vc.host {
+			vc.name = fmt.Sprintf("%s#%d", vc.host, len(d.vcenters))
+		}
+	}
+	d.vcenters = append(d.vcenters, vc)
+	return nil
+}
+
+// Info implements [volumes.Driver].
+func (d *Driver) Info() volumes.DriverInfo {
+	return volumes.DriverInfo{
+		Name:           providerName,
+		Caps:           volumes.Caps{PerGroup: tasksPerVCenter},
+		BatchesPerNode: 1,
+		Gather:         gatherWindow,
+		PublishContext: func(a volumes.Attachment) map[string]string {
+			return map[string]string{"diskUUID": a.Device, "type": "vSphere CNS Block Volume"}
+		},
+	}
+}
+
+// Check implements [volumes.Driver]. A forced detach is an ordinary one, since
+// vSphere never waits for the guest.
+func (d *Driver) Check(intent volumes.Intent) error {
+	var reason string
+	switch mode := diskMode(intent); {
+	case intent.Action != volumes.ActionAttach:
+		return nil
+	case intent.ReadOnly:
+		reason = "vSphere has no read-only attachment"
+	case intent.Force:
+		reason = "vSphere cannot take a disk from its holder; detach it first"
+	case mode != "" && mode != types.VirtualDiskModePersistent && mode != types.VirtualDiskModeIndependent_persistent:
+		reason = fmt.Sprintf("disk mode %q; want persistent or independent_persistent", mode)
+	default:
+		return nil
+	}
+	return volumes.NewError(volumes.ErrUnsupported, reason, nil)
+}
+
+// diskMode returns the mode to attach in; empty leaves the choice to CNS.
+func diskMode(intent volumes.Intent) types.VirtualDiskMode {
+	var mode types.VirtualDiskMode
+	switch opts := intent.Options.(type) {
+	case AttachOptions:
+		mode = opts.DiskMode
+	case *AttachOptions:
+		if opts != nil {
+			mode = opts.DiskMode
+		}
+	}
+	if mode == "" && (intent.Shared || isPath(intent.Volume)) {
+		return types.VirtualDiskModeIndependent_persistent
+	}
+	return mode
+}
+
+// Release implements [volumes.Driver]. It destroys the driver's collectors and
+// views, and leaves the sessions open.
+func (d *Driver) Release(ctx context.Context, gate *volumes.Gate) error {
+	errs := make([]error, len(d.vcenters))
+	d.eachVCenter(gate, func(i int, c conn) {
+		if errs[i] = c.stopWatching(ctx); errs[i] == nil {
+			errs[i] = c.clearLitter(ctx)
+		}
+	})
+	return errors.Join(append(errs, d.locator.Wait(ctx))...)
+}
+
+// eachVCenter calls fn for all vCenters in parallel. A panic reaches the caller.
+func (d *Driver) eachVCenter(gate *volumes.Gate, fn func(int, conn)) {
+	run := func(_ context.Context, one []*vcenter) (struct{}, error) {
+		fn(slices.Index(d.vcenters, one[0]), conn{vcenter: one[0], gate: gate})
+		return struct{}{}, nil
+	}
+	for _, chunk := range batching.Chunks(context.Background(), d.vcenters, 1, 0, run) {
+		if chunk.Err != nil {
+			panic(chunk.Err)
+		}
+	}
+}

@@ -1,0 +1,254 @@
+package vsphere
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/vmware/govmomi/vim25/methods"
+	"github.com/vmware/govmomi/vim25/types"
+
+	"github.com/attachkit/attachkit/backoff"
+	"github.com/attachkit/attachkit/volumes"
+)
+
+const (
+	// maxSearches is the most nodes to search for one by one. A search costs up
+	// to three small calls; a scan costs three, one as large as the inventory.
+	maxSearches = 2
+	// stragglerWait is how long nodes that were found wait for the other vCenters.
+	stragglerWait = 5 * time.Second
+
+	propSummaryUUID = "summary.config.uuid"
+)
+
+// An inaccessible VM has no config, but its summary may still name it.
+var identityProperties = types.PropertySpec{Type: vmType, PathSet: []string{propUUID, propInstanceUUID, propTemplate, propSummaryUUID}}
+
+// identity is a VM and its UUIDs, which are empty if they could not be read.
+type identity struct {
+	vcenter            *vcenter
+	vm                 ref
+	uuid, instanceUUID string
+	template           bool
+}
+
+func (vc *vcenter) identityOf(content types.ObjectContent) identity {
+	return identity{
+		vcenter: vc, vm: content.Obj, template: property[bool](content, propTemplate),
+		uuid:         strings.ToLower(cmp.Or(property[string](content, propUUID), property[string](content, propSummaryUUID))),
+		instanceUUID: strings.ToLower(property[string](content, propInstanceUUID)),
+	}
+}
+
+// candidates indexes the VMs that could be nodes.
+type candidates struct{ byUUID, byInstanceUUID map[string][]identity }
+
+func newCandidates(identities []identity) candidates {
+	c := candidates{map[string][]identity{}, map[string][]identity{}}
+	add := func(index map[string][]identity, uuid string, id identity) {
+		same := func(other identity) bool { return other.vcenter == id.vcenter && other.vm == id.vm }
+		if uuid != "" && !id.template && !slices.ContainsFunc(index[uuid], same) {
+			index[uuid] = append(index[uuid], id)
+		}
+	}
+	for _, id := range identities {
+		add(c.byUUID, id.uuid, id)
+		add(c.byInstanceUUID, id.instanceUUID, id)
+	}
+	return c
+}
+
+// match tries a key as a BIOS UUID, as one with its bytes swapped, and as an
+// instance UUID.
+func (c candidates) match(key volumes.NodeKey) []identity {
+	if found := c.byUUID[string(key)]; len(found) > 0 {
+		return found
+	}
+	if found := c.byUUID[swapBytes(string(key))]; len(found) > 0 {
+		return found
+	}
+	return c.byInstanceUUID[string(key)]
+}
+
+// found is a lookup's answer. With no place and no error, the node is gone.
+type found struct {
+	place *place
+	err   error
+}
+
+func ambiguous(count int) error {
+	return problem(backoff.Blocked, "the UUID is ambiguous: %d VMs have it; name the node by its instance UUID", count)
+}
+
+// lookup asks every vCenter for the nodes. Unless thorough, it may take a template
+// for a node, to save a call that the read which follows makes needless.
+func (d *Driver) lookup(ctx context.Context, gate *volumes.Gate, keys []volumes.NodeKey, thorough bool) []found {
+	ctx, giveUp := context.WithCancel(ctx)
+	defer giveUp()
+	var grace *time.Timer
+	var startGrace sync.Once
+
+	identities, errs := make([][]identity, len(d.vcenters)), make([]error, len(d.vcenters))
+	d.eachVCenter(gate, func(i int, c conn) {
+		identities[i], errs[i] = c.identify(ctx, keys, thorough || len(d.vcenters) > 1)
+		if len(d.vcenters) == 1 {
+			return
+		}
+		here := newCandidates(identities[i])
+		if slices.ContainsFunc(keys, func(key volumes.NodeKey) bool { return len(here.match(key)) > 0 }) {
+			startGrace.Do(func() { grace = time.AfterFunc(stragglerWait, giveUp) })
+		}
+		errs[i] = c.named(errs[i])
+	})
+	if grace != nil {
+		grace.Stop()
+	}
+
+	all, unanswered := newCandidates(slices.Concat(identities...)), cmp.Or(errs...)
+	results := make([]found, len(keys))
+	for i, key := range keys {
+		switch matches := all.match(key); len(matches) {
+		case 0:
+			results[i].err = unanswered
+		case 1:
+			id := matches[0]
+			at := &place{id.vcenter, id.vm, key}
+			if isUUID(id.uuid) && len(all.byUUID[id.uuid]) == 1 {
+				at.key = volumes.NodeKey(id.uuid)
+			}
+			d.nodes.add(key, at)
+			results[i].place = at
+		default:
+			results[i].err = ambiguous(len(matches))
+		}
+	}
+	return results
+}
+
+// named says which vCenter an error is from.
+func (vc *vcenter) named(err error) error {
+	if err == nil {
+		return nil
+	}
+	text := err.Error()
+	if errors.Is(err, context.Canceled) {
+		text = "no answer in time"
+	}
+	return volumes.NewError(nil, "vCenter "+vc.name+": "+text, err)
+}
+
+// identify returns at least the VMs that match the keys, and those that share
+// their BIOS UUIDs. With an error, it returns those of only some of the keys.
+func (c conn) identify(ctx context.Context, keys []volumes.NodeKey, thorough bool) ([]identity, error) {
+	var identities []identity
+	if len(keys) > maxSearches {
+		var err error
+		if identities, err = c.scan(ctx, c.client.ServiceContent.RootFolder); err != nil {
+			return nil, err
+		}
+		if !slices.ContainsFunc(identities, func(id identity) bool { return id.uuid == "" }) {
+			return identities, nil
+		}
+		// A VM that hides its UUID may be a missing node. The search index knows.
+		scanned := newCandidates(identities)
+		keys = slices.DeleteFunc(slices.Clone(keys), func(key volumes.NodeKey) bool { return len(scanned.match(key)) > 0 })
+	}
+	for _, key := range keys {
+		more, err := c.search(ctx, string(key), thorough)
+		if err != nil {
+			return identities, err
+		}
+		identities = append(identities, more...)
+	}
+	return identities, nil
+}
+
+func (c conn) search(ctx context.Context, uuid string, thorough bool) ([]identity, error) {
+	for _, spelling := range []string{uuid, swapBytes(uuid)} {
+		if found, err := c.searchIndex(ctx, spelling, false, thorough); err != nil || len(found) > 0 {
+			return found, err
+		}
+	}
+	found, err := c.searchIndex(ctx, uuid, true, true)
+	if err != nil || len(found) != 1 || found[0].uuid == "" {
+		return found, err
+	}
+	// The BIOS UUID is the node's key only if no other VM has it.
+	twins, err := c.searchIndex(ctx, found[0].uuid, false, false)
+	if err != nil {
+		return nil, err
+	}
+	return append(found, twins...), nil
+}
+
+func (c conn) searchIndex(ctx context.Context, uuid string, instance, thorough bool) ([]identity, error) {
+	var vms []ref
+	err := c.withSession(ctx, func() error {
+		request := &types.FindAllByUuid{This: *c.client.ServiceContent.SearchIndex, Uuid: uuid, VmSearch: true, InstanceUuid: &instance}
+		response, err := invoke(ctx, c, "FindAllByUuid", methods.FindAllByUuid, request)
+		if err == nil {
+			vms = response.Returnval
+		}
+		return err
+	})
+	if err != nil {
+		return nil, err
+	}
+	if len(vms) == 1 && !thorough {
+		return []identity{{vcenter: c.vcenter, vm: vms[0], uuid: uuid}}, nil
+	}
+	contents, err := c.retrieve(ctx, objectSpecs(vms), identityProperties)
+	if err != nil {
+		return nil, err
+	}
+	if len(contents) < len(vms) {
+		// It may have been registered anew between the two calls.
+		return nil, problem(backoff.Transient, "a VM with this UUID was removed during the search")
+	}
+	var found []identity
+	for _, content := range contents {
+		id := c.identityOf(content)
+		if instance {
+			id.instanceUUID = uuid
+		} else {
+			id.uuid = uuid
+		}
+		if !id.template {
+			found = append(found, id)
+		}
+	}
+	return found, nil
+}
+
+// scan identifies every VM in a container.
+func (c conn) scan(ctx context.Context, container ref) ([]identity, error) {
+	var contents []types.ObjectContent
+	err := c.withSession(ctx, func() error {
+		request := &types.CreateContainerView{This: *c.client.ServiceContent.ViewManager, Container: container, Type: []string{vmType}, Recursive: true}
+		view, err := invoke(ctx, c, "CreateContainerView", methods.CreateContainerView, request)
+		if err != nil {
+			return err
+		}
+		defer c.discard(litter{object: view.Returnval})
+		// Not tolerant: a view that died with its session must not pass for empty.
+		contents, err = c.retrievePages(ctx, types.PropertyFilterSpec{
+			ObjectSet: []types.ObjectSpec{{Obj: view.Returnval, Skip: new(true), SelectSet: []types.BaseSelectionSpec{traverse("ContainerView", "view")}}},
+			PropSet:   []types.PropertySpec{identityProperties},
+		})
+		return err
+	})
+	if err != nil {
+		return nil, err
+	}
+	_ = c.clearLitter(ctx) // What is left is tried again later.
+	identities := make([]identity, len(contents))
+	for i, content := range contents {
+		identities[i] = c.identityOf(content)
+	}
+	return identities, nil
+}

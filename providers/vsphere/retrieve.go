@@ -1,0 +1,139 @@
+package vsphere
+
+import (
+	"context"
+	"errors"
+	"slices"
+
+	"github.com/vmware/govmomi/vim25/methods"
+	"github.com/vmware/govmomi/vim25/soap"
+	"github.com/vmware/govmomi/vim25/types"
+
+	"github.com/attachkit/attachkit/batching"
+)
+
+// maxDropped bounds the objects that may fault one retrieval by being deleted.
+const maxDropped = 8
+
+var errEmptyReply = errors.New("the reply is empty")
+
+// method is one of govmomi's generated methods.
+type method[Req, Res any] func(context.Context, soap.RoundTripper, *Req) (*Res, error)
+
+// send never returns a nil response without an error, as govmomi does when a
+// reply holds neither.
+func send[Req, Res any](ctx context.Context, via soap.RoundTripper, m method[Req, Res], request *Req) (*Res, error) {
+	response, err := m(ctx, via, request)
+	if err == nil && response == nil {
+		return nil, errEmptyReply
+	}
+	return response, err
+}
+
+func objectSpecs(objects []ref) []types.ObjectSpec {
+	specs := make([]types.ObjectSpec, len(objects))
+	for i, object := range objects {
+		specs[i].Obj = object
+	}
+	return specs
+}
+
+func traverse(kind, path string, next ...types.BaseSelectionSpec) *types.TraversalSpec {
+	return &types.TraversalSpec{Type: kind, Path: path, Skip: new(false), SelectSet: next}
+}
+
+// tolerantFilter leaves out objects that do not exist.
+func tolerantFilter(objects []types.ObjectSpec, properties ...types.PropertySpec) types.PropertyFilterSpec {
+	return types.PropertyFilterSpec{ObjectSet: objects, PropSet: properties, ReportMissingObjectsInResults: new(true)}
+}
+
+// retrieve reads properties. An object that is left out does not exist, but only
+// if there is no error; with one, the pages that did arrive are returned.
+func (c conn) retrieve(ctx context.Context, objects []types.ObjectSpec, properties ...types.PropertySpec) (contents []types.ObjectContent, err error) {
+	for dropped := 0; len(objects) > 0; dropped++ {
+		err = c.withSession(ctx, func() error {
+			contents, err = c.retrievePages(ctx, tolerantFilter(objects, properties...))
+			return err
+		})
+		deleted := func(spec types.ObjectSpec) bool { return isMissing(err, spec.Obj) }
+		if err == nil || dropped == maxDropped || !slices.ContainsFunc(objects, deleted) {
+			return contents, err
+		}
+		objects = slices.DeleteFunc(slices.Clone(objects), deleted)
+	}
+	return nil, nil
+}
+
+func (c conn) retrievePages(ctx context.Context, filter types.PropertyFilterSpec) ([]types.ObjectContent, error) {
+	collector := c.client.ServiceContent.PropertyCollector
+	var contents []types.ObjectContent
+	var unread string
+	seen := map[ref]bool{} // so that a server that repeats itself cannot grow contents
+	err := batching.Pages(ctx, func(ctx context.Context, token string) (string, error) {
+		page, err := c.retrievePage(ctx, filter, token)
+		if err != nil {
+			return "", err
+		}
+		for _, content := range page.Objects {
+			if !seen[content.Obj] {
+				seen[content.Obj], contents = true, append(contents, content)
+			}
+		}
+		unread = page.Token
+		return unread, nil
+	})
+	if unread != "" {
+		c.discard(litter{collector, unread})
+	}
+	return contents, err
+}
+
+func (c conn) retrievePage(ctx context.Context, filter types.PropertyFilterSpec, token string) (page types.RetrieveResult, err error) {
+	collector := c.client.ServiceContent.PropertyCollector
+	op := "RetrievePropertiesEx"
+	if token != "" {
+		op = "ContinueRetrievePropertiesEx"
+	}
+	err = c.read(ctx, op, func(ctx context.Context) error {
+		if token == "" {
+			request := &types.RetrievePropertiesEx{This: collector, SpecSet: []types.PropertyFilterSpec{filter}}
+			response, err := send(ctx, c.client, methods.RetrievePropertiesEx, request)
+			if err != nil || response.Returnval == nil {
+				return err
+			}
+			page = *response.Returnval
+		} else {
+			response, err := send(ctx, c.client, methods.ContinueRetrievePropertiesEx, &types.ContinueRetrievePropertiesEx{This: collector, Token: token})
+			if err != nil {
+				return err
+			}
+			page = response.Returnval
+		}
+		return sessionFault(page.Objects)
+	})
+	return page, err
+}
+
+// sessionFault finds an ended session, which does not fail a retrieval: it makes
+// every property missing.
+func sessionFault(contents []types.ObjectContent) error {
+	for _, content := range contents {
+		for i, missing := range content.MissingSet {
+			if _, ended := missing.Fault.Fault.(*types.NotAuthenticated); ended {
+				return faultError(&content.MissingSet[i].Fault)
+			}
+		}
+	}
+	return nil
+}
+
+// property returns one of an object's properties, or the zero T if it is unset.
+func property[T any](content types.ObjectContent, name string) T {
+	var value T
+	for _, p := range content.PropSet {
+		if p.Name == name {
+			value, _ = p.Val.(T)
+		}
+	}
+	return value
+}

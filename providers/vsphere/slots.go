@@ -1,0 +1,84 @@
+package vsphere
+
+import (
+	"slices"
+
+	"github.com/vmware/govmomi/vim25/types"
+)
+
+const (
+	maxControllers     = 4
+	disksPerController = 15
+	maxDisksPerPVSCSI  = 63
+	// wideHardware is the first hardware version whose PVSCSI has more than 16 units.
+	wideHardware = 14
+	// controllerUnit is the unit that a SCSI controller itself sits on.
+	controllerUnit = 7
+)
+
+type slot struct{ controller, unit int32 }
+
+type controller struct {
+	key, bus    int32
+	ownUnit     int32
+	paravirtual bool
+	// usable means that it takes disks while the VM runs, and is this VM's alone.
+	usable bool
+}
+
+func newController(device types.BaseVirtualSCSIController) controller {
+	scsi := device.GetVirtualSCSIController()
+	_, paravirtual := device.(*types.ParaVirtualSCSIController)
+	_, sas := device.(*types.VirtualLsiLogicSASController)
+	return controller{
+		key: scsi.Key, bus: scsi.BusNumber, ownUnit: scsi.ScsiCtlrUnitNumber, paravirtual: paravirtual,
+		usable: (paravirtual || sas) && (scsi.SharedBus == "" || scsi.SharedBus == types.VirtualSCSISharingNoSharing),
+	}
+}
+
+// freeSlots lists where disks can go, with at most limit on each controller.
+func (m *machine) freeSlots(limit int) []slot {
+	var free []slot
+	for _, c := range m.devices.controllers {
+		free = append(free, m.freeSlotsOn(c, limit)...)
+	}
+	return free
+}
+
+func (m *machine) freeSlotsOn(c controller, limit int) []slot {
+	if !c.usable {
+		return nil
+	}
+	if !c.paravirtual || m.hardware < wideHardware {
+		limit = min(limit, disksPerController)
+	}
+	var free []slot
+	for unit := int32(0); limit > 0; unit++ {
+		if unit == controllerUnit {
+			continue
+		}
+		limit--
+		// A volume in the first slot would pass for the boot disk.
+		reserved := unit == 0 && c.bus == 0 || unit != 0 && unit == c.ownUnit
+		if s := (slot{c.key, unit}); !reserved && !slices.Contains(m.devices.taken, s) {
+			free = append(free, s)
+		}
+	}
+	return free
+}
+
+// newControllers returns as many controllers as it takes to add that many slots,
+// or as there are free buses.
+func (m *machine) newControllers(slots, limit int) []types.BaseVirtualDeviceConfigSpec {
+	var specs []types.BaseVirtualDeviceConfigSpec
+	for bus := int32(0); bus < maxControllers && slots > 0; bus++ {
+		if slices.ContainsFunc(m.devices.controllers, func(c controller) bool { return c.bus == bus }) {
+			continue
+		}
+		device := &types.ParaVirtualSCSIController{}
+		device.Key, device.BusNumber, device.SharedBus = -1-bus, bus, types.VirtualSCSISharingNoSharing
+		specs = append(specs, &types.VirtualDeviceConfigSpec{Operation: types.VirtualDeviceConfigSpecOperationAdd, Device: device})
+		slots -= len(m.freeSlotsOn(newController(device), limit))
+	}
+	return specs
+}

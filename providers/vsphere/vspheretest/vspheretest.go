@@ -1,0 +1,116 @@
+// Package vspheretest is a simulated vCenter for tests: govmomi's vcsim with a
+// strict layer that checks slots, locks and change versions, attaches First Class
+// Disks through CNS, and reports changes as a property collector does.
+//
+// It runs in process, in real time or inside testing/synctest, and is an
+// [http.Handler] for any other client. Any user name and password log in.
+package vspheretest
+
+import (
+	"net/http"
+	"time"
+
+	"github.com/attachkit/attachkit/internal/sim/vspheresim"
+	"github.com/attachkit/attachkit/providers/vsphere"
+	"github.com/attachkit/attachkit/volumes"
+	"github.com/attachkit/attachkit/volumes/volumestest"
+)
+
+// Options configure a [Cloud]. A nil *Options is an instant vCenter.
+type Options struct {
+	_ struct{}
+	// Name is the vCenter's host name. Clouds that one driver uses together need
+	// different names. The default is "vcenter.test".
+	Name string
+	// RoundTrip is how long each request takes.
+	RoundTrip time.Duration
+	// OperationTime is how long each task takes.
+	OperationTime time.Duration
+	// CNS makes AddVolume create First Class Disks, named by ID, instead of plain
+	// disks, named by path.
+	CNS bool
+}
+
+// Cloud is one vCenter, with the datacenter "dc1" and the datastore "ds1". Its
+// VMs are in the folder "/dc1/vm".
+type Cloud struct {
+	sim *vspheresim.Sim
+	cns bool
+}
+
+var _ volumestest.Simulator = (*Cloud)(nil)
+
+// New returns a vCenter with no VM. Close it when done.
+func New(opts *Options) *Cloud {
+	if opts == nil {
+		opts = &Options{}
+	}
+	sim := vspheresim.New(vspheresim.Options{Name: opts.Name, RoundTrip: opts.RoundTrip, OperationTime: opts.OperationTime, CNS: opts.CNS})
+	return &Cloud{sim, opts.CNS}
+}
+
+// ServeHTTP serves the vSphere API at /sdk and CNS at /vsanHealth.
+func (c *Cloud) ServeHTTP(w http.ResponseWriter, r *http.Request) { c.sim.ServeHTTP(w, r) }
+
+// VCenter returns a govmomi client that is connected in process and logged in to
+// a session of its own. Connecting is not counted as traffic.
+func (c *Cloud) VCenter() (vsphere.VCenter, error) {
+	client, login, err := c.sim.Connect()
+	return vsphere.VCenter{Client: client, Login: login}, err
+}
+
+// Driver returns a driver for this vCenter alone. opts may be nil.
+func (c *Cloud) Driver(opts *vsphere.Options) (*vsphere.Driver, error) { return c.sim.Driver(opts) }
+
+// NewDriver implements [volumestest.Simulator].
+func (c *Cloud) NewDriver() (volumes.Driver, error) { return c.sim.NewDriver() }
+
+// AddNode implements [volumestest.Simulator]. The ID is the VM's BIOS UUID, and
+// never repeats.
+func (c *Cloud) AddNode(name string) volumes.NodeID { return c.sim.AddNode(name) }
+
+// AddVolume implements [volumestest.Simulator]. The ID is
+// "[ds1] kubevols/<name>.vmdk", or with [Options] CNS a UUID.
+func (c *Cloud) AddVolume(name string) volumes.VolumeID { return c.sim.AddVolume(name) }
+
+// AddSharedVolume is AddVolume for a disk that several VMs may write to.
+func (c *Cloud) AddSharedVolume(name string) volumes.VolumeID {
+	return c.sim.AddVolumeWith(vspheresim.VolumeSpec{Name: name, CNS: c.cns, Shareable: true})
+}
+
+// DropSessions ends every session, as a restart of vCenter does.
+func (c *Cloud) DropSessions() { c.sim.DropSessions() }
+
+// StopNode implements [volumestest.Simulator].
+func (c *Cloud) StopNode(node volumes.NodeID) error { return c.sim.StopNode(node) }
+
+// DeleteNode implements [volumestest.Simulator].
+func (c *Cloud) DeleteNode(node volumes.NodeID) error { return c.sim.DeleteNode(node) }
+
+// DeleteVolume implements [volumestest.Simulator].
+func (c *Cloud) DeleteVolume(volume volumes.VolumeID) error { return c.sim.DeleteVolume(volume) }
+
+// Attach implements [volumestest.Simulator].
+func (c *Cloud) Attach(node volumes.NodeID, volume volumes.VolumeID) error {
+	return c.sim.Attach(node, volume)
+}
+
+// Detach implements [volumestest.Simulator].
+func (c *Cloud) Detach(node volumes.NodeID, volume volumes.VolumeID) error {
+	return c.sim.Detach(node, volume)
+}
+
+// Holders implements [volumestest.Simulator].
+func (c *Cloud) Holders(volume volumes.VolumeID) (map[volumes.NodeID]string, bool) {
+	return c.sim.Holders(volume)
+}
+
+// SetFaults implements [volumestest.Simulator]. Throttle is a 503, which carries
+// no Retry-After, and Unavailable is a 502. Only writes have a Node.
+func (c *Cloud) SetFaults(pick func(volumestest.Request) volumestest.Fault) { c.sim.SetFaults(pick) }
+
+// Traffic implements [volumestest.Simulator].
+func (c *Cloud) Traffic() volumestest.Traffic { return c.sim.Traffic() }
+
+// Close implements [volumestest.Simulator].
+func (c *Cloud) Close() { c.sim.Close() }
