@@ -1,0 +1,130 @@
+package gcesim
+
+import (
+	"cmp"
+	"time"
+)
+
+// Options are a Cloud's switches. Where Google does not document a behaviour,
+// a switch offers each plausible one. For every limit, zero means the default
+// and a negative number means no limit.
+type Options struct {
+	RoundTrip time.Duration
+	// OperationTime is how long an operation runs once it has left the queue.
+	OperationTime time.Duration
+
+	// Parallelism is how many of a VM's operations run at once. Default: all.
+	Parallelism int
+	// NewestFirst serves each VM's queue out of order.
+	NewestFirst bool
+	// QueueDepth is how many operations may be pending on a VM. Default 32.
+	QueueDepth int
+	// ConcurrentOperations bounds a project's pending operations in one region.
+	// Default 500.
+	ConcurrentOperations int
+	// Quotas are per project, region and minute. The defaults are 1,500 reads,
+	// 1,500 writes, 750 waits and 75 units of filter overhead.
+	ReadQuota, WriteQuota, WaitQuota, FilterQuota int
+	// FilterUnit is how many discarded resources cost one unit. Default 10,000.
+	FilterUnit int
+
+	// WaitHold is how long zoneOperations.wait holds a reply. Default 2 minutes;
+	// negative returns at once.
+	WaitHold time.Duration
+	// RejectAtOnce refuses a doomed write with an HTTP error, instead of
+	// accepting it and failing its operation.
+	RejectAtOnce bool
+	// EarlyEffect shows a running operation's effect on the instance before the
+	// operation is done, even if it then fails.
+	EarlyEffect bool
+	// ReadLag makes reads of an instance show its disks as they were this long
+	// ago, and keeps a new instance out of lists for as long.
+	ReadLag time.Duration
+
+	// IgnoreMask sends whole resources whatever the field mask says.
+	IgnoreMask bool
+	// IgnoreFilter sends whole collections whatever the filter says.
+	IgnoreFilter bool
+	// PageSize caps the items on a page. Default 500.
+	PageSize int
+	// EmptyPages puts an empty page, with a token, before each further page.
+	EmptyPages bool
+	// RepeatToken answers a request for a further page with the same token.
+	RepeatToken bool
+}
+
+func (o Options) withDefaults() Options {
+	o.Parallelism = cmp.Or(o.Parallelism, -1)
+	o.QueueDepth = cmp.Or(o.QueueDepth, 32)
+	o.ConcurrentOperations = cmp.Or(o.ConcurrentOperations, 500)
+	o.ReadQuota = cmp.Or(o.ReadQuota, 1500)
+	o.WriteQuota = cmp.Or(o.WriteQuota, 1500)
+	o.WaitQuota = cmp.Or(o.WaitQuota, 750)
+	o.FilterQuota = cmp.Or(o.FilterQuota, 75)
+	o.FilterUnit = cmp.Or(o.FilterUnit, 10_000)
+	o.WaitHold = cmp.Or(o.WaitHold, 2*time.Minute)
+	o.PageSize = cmp.Or(o.PageSize, maxPageSize)
+	return o
+}
+
+// reached reports whether count leaves no room under limit.
+func reached(count, limit int) bool { return limit >= 0 && count >= limit }
+
+// The place of nodes and disks whose spec names none.
+const (
+	Project = "demo-project"
+	// ProjectNumber is another name for Project. Links come back with the ID.
+	ProjectNumber = "123456789012"
+	Region        = "us-central1"
+	Zone          = "us-central1-a"
+)
+
+// Zones are the zones of Region. Any other zone exists once it is used.
+func Zones() []string { return []string{Zone, "us-central1-b", "us-central1-c"} }
+
+// NodeSpec describes an instance. Only Name is required.
+type NodeSpec struct {
+	Project, Zone, Name string
+	Labels              map[string]string
+	// MaxDisks counts the boot disk. Default 128.
+	MaxDisks  int
+	LocalSSDs int
+}
+
+// DiskSpec describes a disk. Only Name is required.
+type DiskSpec struct {
+	Project, Zone, Name string
+	// ReplicaZones makes the disk regional.
+	ReplicaZones []string
+	// MultiWriter sets the access mode READ_WRITE_MANY.
+	MultiWriter bool
+}
+
+// AttachSpec describes an attachment made by another writer.
+type AttachSpec struct {
+	// DeviceName defaults to the one that the CSI driver would choose.
+	DeviceName           string
+	ReadOnly, AutoDelete bool
+}
+
+// Operation is the record of a zonal operation.
+type Operation struct {
+	Name, Type, RequestID string
+	// Node and Disk are resource paths. A detach has a Disk if its device
+	// existed when it was accepted.
+	Node, Disk string
+	// Finished is zero while the operation is pending.
+	Inserted, Finished time.Time
+	// Code is the error code that it ended with, if any.
+	Code string
+}
+
+// OperationFault is what goes wrong with one operation.
+type OperationFault struct {
+	// Delay lengthens the operation.
+	Delay time.Duration
+	// Code, if set, fails the operation with no effect.
+	Code, Message string
+	// NoEffect ends the operation as a success that changed nothing.
+	NoEffect bool
+}

@@ -1,0 +1,185 @@
+// Package gcepd attaches Google Compute Engine persistent disks and Hyperdisks,
+// zonal and regional.
+//
+// Give a [Driver] to [volumes.New]. It verifies with one instances.list per zone,
+// runs a VM's attaches and detaches in parallel within its operation queue, and
+// names devices as the GCE PD CSI driver's node plugin expects.
+package gcepd
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"strconv"
+	"time"
+
+	"google.golang.org/api/option"
+
+	"github.com/attachkit/attachkit/volumes"
+)
+
+const (
+	providerName = "gcepd"
+	// queueDepth is how many operations GCE lets wait on one VM.
+	queueDepth = 32
+	// regionOperations is the default quota of concurrent operations.
+	regionOperations = 500
+	// lateEffect is how long a lost request may still reach the cloud.
+	lateEffect = 30 * time.Second
+	// fanOut bounds the single reads that one call has in flight.
+	fanOut = 16
+)
+
+// Options configure a [Driver]. Projects and zones come from the IDs, so only
+// listing needs any.
+type Options struct {
+	_ struct{}
+	// Scope is what [volumes.Client.List] covers. It limits no other call.
+	Scope Scope
+}
+
+// Scope selects instances.
+type Scope struct {
+	_ struct{}
+	// Project is a project's ID or number. Listing requires it.
+	Project string
+	// Zones are listed in parallel. With none, the whole project is listed.
+	Zones []string
+	// Labels must all be on an instance, with these values.
+	Labels map[string]string
+}
+
+func (s Scope) validate() error {
+	if s.Project == "" && len(s.Zones)+len(s.Labels) > 0 {
+		return errors.New("Options.Scope has zones or labels but no Project")
+	}
+	if s.Project != "" && !isProject(s.Project) {
+		return fmt.Errorf("Options.Scope.Project %q is not a project's ID or number", s.Project)
+	}
+	for _, zone := range s.Zones {
+		if !isZone(zone) {
+			return fmt.Errorf("Options.Scope.Zones: %q is not a zone's name", zone)
+		}
+	}
+	if _, ok := s.Labels[""]; ok {
+		return errors.New("Options.Scope.Labels has an empty key")
+	}
+	return nil
+}
+
+// Driver is the [volumes.Driver] for Compute Engine. Its methods are meant for a
+// [volumes.Client].
+type Driver struct {
+	api     *api
+	scope   Scope
+	ledger  ledger
+	pending pendingReader
+	// zonePages is how many pages each zone's listing is known to have.
+	zonePages memo[zoneRef, int]
+	// projectIDs maps project numbers to IDs.
+	projectIDs memo[string, string]
+}
+
+var _ volumes.Driver = (*Driver)(nil)
+
+// New returns a driver. opts may be nil. It makes no Compute call; unless
+// clientOpts name credentials or an HTTP client, the SDK looks for Application
+// Default Credentials now.
+//
+// An endpoint is a scheme and host, with no path. The Timeout of an HTTP client
+// should be zero or above two minutes, the length of a wait for an operation.
+func New(ctx context.Context, opts *Options, clientOpts ...option.ClientOption) (*Driver, error) {
+	var scope Scope
+	if opts != nil {
+		scope = opts.Scope
+	}
+	if err := scope.validate(); err != nil {
+		return nil, fmt.Errorf("gcepd: %w", err)
+	}
+	scope.Zones = slices.Compact(slices.Sorted(slices.Values(scope.Zones)))
+	scope.Labels = maps.Clone(scope.Labels)
+
+	api, err := newAPI(ctx, clientOpts)
+	if err != nil {
+		return nil, fmt.Errorf("gcepd: %w", err)
+	}
+	return &Driver{api: api, scope: scope}, nil
+}
+
+// Info describes the driver.
+func (d *Driver) Info() volumes.DriverInfo {
+	return volumes.DriverInfo{
+		Name: providerName,
+		Caps: volumes.Caps{PerNode: queueDepth, PerGroup: regionOperations},
+		// Callers that arrive together share the reads around their writes.
+		Gather:         20 * time.Millisecond,
+		LateEffect:     lateEffect,
+		PublishContext: publishContext,
+	}
+}
+
+// publishContext gives the size in GiB. The node plugin derives the device name.
+func publishContext(a volumes.Attachment) map[string]string {
+	if a.SizeBytes == 0 {
+		return nil
+	}
+	return map[string]string{"disk-size": strconv.FormatInt(a.SizeBytes>>30, 10)}
+}
+
+// Check refuses a forced detach, a forced attach of a zonal disk, and write
+// access to a multi-zone volume.
+func (d *Driver) Check(intent volumes.Intent) error {
+	disk := splitDisk(intent.Volume)
+	attach := intent.Action == volumes.ActionAttach
+	switch {
+	case intent.Options != nil:
+		return volumes.NewError(volumes.ErrUnsupported, "gcepd takes no attach options", nil)
+	case intent.Force && !attach:
+		return volumes.NewError(volumes.ErrUnsupported, "GCE has no forced detach", nil)
+	case intent.Force && !disk.regional:
+		return volumes.NewError(volumes.ErrUnsupported, "only a regional disk, named in full, can be attached by force", nil)
+	case attach && disk.place == multiZone && !intent.ReadOnly:
+		return volumes.NewError(volumes.ErrUnsupported, "a multi-zone volume can only be attached read-only", nil)
+	}
+	return nil
+}
+
+// Locate makes no call, except to learn the ID behind a project number.
+func (d *Driver) Locate(ctx context.Context, gate *volumes.Gate, key volumes.NodeKey) (volumes.Location, error) {
+	node := splitNode(key)
+	if isNumber(d.projectID(node.project)) {
+		vm, err := d.api.getInstance(ctx, gate.Read, node)
+		if err != nil {
+			return volumes.Location{}, err
+		}
+		d.learnProject(node.project, vm.GetSelfLink())
+	}
+	node.project = d.projectID(node.project)
+	return volumes.Location{Key: node.key(), Group: node.project + "/" + node.region()}, nil
+}
+
+// Release does nothing: the driver keeps nothing on the server, and none of its
+// goroutines outlives a call.
+func (d *Driver) Release(context.Context, *volumes.Gate) error { return nil }
+
+// projectID returns the ID for a project number, if it is known.
+func (d *Driver) projectID(project string) string {
+	if isNumber(project) {
+		if id, ok := d.projectIDs.get(project); ok {
+			return id
+		}
+	}
+	return project
+}
+
+// learnProject notes the ID in the link of a resource asked for by project number.
+func (d *Driver) learnProject(asked, selfLink string) {
+	if !isNumber(asked) {
+		return
+	}
+	if id := splitPath(trimLink(selfLink)).project; isProject(id) && !isNumber(id) {
+		d.projectIDs.put(asked, id)
+	}
+}

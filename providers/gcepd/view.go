@@ -1,0 +1,138 @@
+package gcepd
+
+import (
+	"context"
+	"slices"
+
+	"cloud.google.com/go/compute/apiv1/computepb"
+
+	"github.com/attachkit/attachkit/volumes"
+)
+
+func nodeState(status string) volumes.NodeState {
+	switch status {
+	case "RUNNING":
+		return volumes.NodeRunning
+	case "TERMINATED", "STOPPED":
+		return volumes.NodeStopped
+	case "":
+		return volumes.NodeUnknown
+	}
+	return volumes.NodeChanging
+}
+
+// viewOf converts an instance; nil is one that a get showed not to exist.
+func (d *Driver) viewOf(node nodeRef, vm *computepb.Instance) volumes.NodeView {
+	asked := node
+	d.learnProject(node.project, vm.GetSelfLink())
+	node.project = d.projectID(node.project)
+	view := volumes.NodeView{Key: node.key(), State: volumes.NodeGone}
+	if node != asked {
+		view.Aliases = []volumes.NodeKey{asked.key()}
+	}
+	view.Instance = volumes.Instance{
+		ID: volumes.NodeID(view.Key), Name: node.name, Region: node.region(), Zone: node.zone,
+		Type: lastSegment(vm.GetMachineType()),
+	}
+	if vm == nil {
+		return view
+	}
+
+	view.State = nodeState(vm.GetStatus())
+	view.Disks = make([]volumes.Disk, 0, len(vm.Disks))
+	for _, disk := range vm.Disks {
+		if disk.GetType() == "SCRATCH" {
+			continue
+		}
+		source := trimLink(disk.GetSource())
+		if _, ok := parseDisk(source); !ok {
+			// It could be any disk, so no volume can be called detached.
+			view.Err = volumes.NewError(nil, "device "+disk.GetDeviceName()+" has no readable source", nil)
+			return view
+		}
+		view.Disks = append(view.Disks, volumes.Disk{
+			Key: volumes.VolumeKey(source), State: volumes.Attached, Boot: disk.GetBoot(),
+			Attachment: volumes.Attachment{
+				Device: disk.GetDeviceName(), SizeBytes: disk.GetDiskSizeGb() << 30,
+				ReadOnly: disk.GetMode() == "READ_ONLY", DeleteWithNode: disk.GetAutoDelete(),
+			},
+		})
+	}
+	return view
+}
+
+// findDisk returns the view's disk for a key, or nil.
+func findDisk(view *volumes.NodeView, key volumes.VolumeKey) *volumes.Disk {
+	for i := range view.Disks {
+		if disk := &view.Disks[i]; disk.Key == key || slices.Contains(disk.Aliases, key) {
+			return disk
+		}
+	}
+	return nil
+}
+
+// resolve links the asked keys that are not spelled as a source is to the disks
+// that they name, so that none of them reads as detached by mistake.
+func (d *Driver) resolve(ctx context.Context, read readFunc, view *volumes.NodeView, asked []volumes.VolumeKey) {
+	node, listed := splitNode(view.Key), len(view.Disks)
+	for _, key := range asked {
+		if view.Err != nil || findDisk(view, key) != nil {
+			continue
+		}
+		ref := splitDisk(key)
+		match, err := d.match(ctx, read, view.Disks[:listed], ref.candidates(node))
+		switch {
+		case err != nil:
+			view.Disks = append(view.Disks, volumes.Disk{Key: key, Err: err})
+		case match != nil:
+			match.Aliases = append(match.Aliases, key)
+		}
+	}
+}
+
+// match returns the one attached disk that is among the candidates, if any.
+func (d *Driver) match(ctx context.Context, read readFunc, attached []volumes.Disk, candidates []diskRef) (found *volumes.Disk, err error) {
+	for i := range attached {
+		if lastSegment(string(attached[i].Key)) != candidates[0].name {
+			continue
+		}
+		for _, candidate := range candidates {
+			same, err := d.sameDisk(ctx, read, candidate, splitDisk(attached[i].Key))
+			switch {
+			case err != nil:
+				return nil, err
+			case same && found != nil:
+				return nil, volumes.NewError(volumes.ErrInvalidID, "the node has a zonal and a regional disk of this name; spell it in full", nil)
+			case same:
+				found = &attached[i]
+			}
+		}
+	}
+	return found, nil
+}
+
+// sameDisk makes a call only if the two differ in nothing but a project number
+// whose ID is not yet known.
+func (d *Driver) sameDisk(ctx context.Context, read readFunc, a, b diskRef) (bool, error) {
+	if a == b || !sameButForProject(a, b) {
+		return a == b, nil
+	}
+	for _, ref := range []*diskRef{&a, &b} {
+		if isNumber(d.projectID(ref.project)) {
+			disk, err := d.api.getDisk(ctx, read, *ref)
+			if disk == nil {
+				return false, err
+			}
+			d.learnProject(ref.project, disk.GetSelfLink())
+		}
+		if ref.project = d.projectID(ref.project); isNumber(ref.project) {
+			return false, volumes.NewError(volumes.ErrInvalidID, "cannot tell which project has the number "+ref.project+"; use its ID", nil)
+		}
+	}
+	return a == b, nil
+}
+
+func sameButForProject(a, b diskRef) bool {
+	a.project = b.project
+	return a == b
+}
