@@ -21,10 +21,11 @@ var (
 
 func (w *writer) startBatch(slot *lanes.Batch[*operation]) {
 	ctx, cancel := context.WithTimeout(w.ctx, w.opts.OperationTimeout)
-	b := &Batch{writer: w, place: slot.Values[0].node.place, cancel: cancel, slot: slot, open: len(slot.Values)}
+	b := &Batch{writer: w, place: slot.Values[0].place, cancel: cancel, slot: slot, open: len(slot.Values)}
 	for _, op := range slot.Values {
 		op.phase, op.item = running, nil
 		op.attempts++
+		op.readAhead()
 		op.change = &Change{Intent: op.intent, Resumed: op.unclear, batch: b, op: op}
 		b.changes = append(b.changes, op.change)
 	}
@@ -92,6 +93,9 @@ func (w *writer) confirmSent(ctx context.Context, b *Batch) error {
 	for {
 		w.mu.Lock()
 		sent := slices.DeleteFunc(b.openLocked(), func(c *Change) bool { return !c.sent })
+		for _, c := range sent {
+			c.op.readAhead()
+		}
 		w.mu.Unlock()
 		if len(sent) == 0 {
 			return nil
@@ -149,105 +153,4 @@ func (w *writer) reportProgress(op *operation) {
 		Sent: op.committed, Note: op.note, Elapsed: time.Since(op.start),
 	}
 	w.later(func() { w.observer.progress(event) })
-}
-
-// pendingWrite follows one [Gate.Write] from the gate's queue to its reply.
-type pendingWrite struct {
-	writer  *writer
-	changes []*Change
-	cancel  context.CancelFunc
-
-	// The rest is guarded by writer.mu.
-	open    int       // changes that the write is still waiting for
-	claimed bool      // the request went out
-	first   []*Change // those that it was this attempt's first write for
-}
-
-func (w *writer) queueWrite(changes []*Change, cancel context.CancelFunc) *pendingWrite {
-	p := &pendingWrite{writer: w, changes: changes, cancel: cancel}
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	for _, c := range changes {
-		if !c.closed {
-			c.write = p
-			p.open++
-		}
-	}
-	if p.abandoned() {
-		cancel()
-	}
-	return p
-}
-
-func (p *pendingWrite) abandoned() bool { return len(p.changes) > 0 && p.open == 0 }
-
-func (p *pendingWrite) dropOne() {
-	if p.open--; p.open == 0 {
-		p.cancel()
-	}
-}
-
-// claim commits the changes that are still wanted. It is the point after which
-// a cancellation no longer stops them.
-func (p *pendingWrite) claim() (open []*Change, ok bool) {
-	w := p.writer
-	w.mu.Lock()
-	defer w.unlock()
-	for _, c := range p.changes {
-		if !c.closed && !c.op.committed && !c.op.wanted() {
-			w.releaseCancelled(c.op)
-		}
-		if c.closed {
-			continue
-		}
-		if !c.sent {
-			p.first = append(p.first, c)
-		}
-		c.write, c.sent, c.batch.wrote = nil, true, true
-		w.setCommitted(c.op, true)
-		w.reportProgress(c.op)
-		open = append(open, c)
-	}
-	p.claimed = len(open) > 0 || len(p.changes) == 0
-	if p.claimed {
-		p.changes = slices.Clone(open)
-	}
-	return open, p.claimed
-}
-
-// settle records how the request ended, and returns the error for the driver.
-func (p *pendingWrite) settle(err error) error {
-	w := p.writer
-	w.mu.Lock()
-	defer w.unlock()
-	if !p.claimed {
-		if p.abandoned() {
-			return ErrWithdrawn
-		}
-		for _, c := range p.changes {
-			c.write = nil
-		}
-		return &callError{err}
-	}
-
-	if err != nil && backoff.ClassOf(err) != backoff.Transient && !errors.Is(err, ErrUnconfirmed) {
-		for _, c := range p.first {
-			if c.sent = false; !c.closed {
-				w.setCommitted(c.op, c.op.unclear)
-				w.withdrawIfUnwanted(c.op, err)
-			}
-		}
-		return &callError{err}
-	}
-	for _, c := range p.changes {
-		op := c.op
-		op.resent = op.resent || !op.lateUntil.IsZero()
-		if err != nil {
-			op.unclear, op.lateUntil = true, time.Now().Add(w.info.LateEffect)
-		}
-	}
-	if err != nil {
-		return &callError{unconfirmed(err)}
-	}
-	return nil
 }

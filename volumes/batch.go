@@ -69,7 +69,7 @@ func (b *Batch) Observe(view NodeView) []*Change {
 	b.writer.mu.Lock()
 	defer b.writer.unlock()
 	for _, c := range b.changes {
-		c.judge(&view)
+		c.observe(&view)
 	}
 	return b.openLocked()
 }
@@ -104,7 +104,7 @@ func (c *Change) Observe(view NodeView) bool {
 	w := c.batch.writer
 	w.mu.Lock()
 	defer w.unlock()
-	c.judge(&view)
+	c.observe(&view)
 	return c.closed
 }
 
@@ -132,40 +132,6 @@ func (c *Change) Progress(note string) {
 	if !c.closed {
 		w.note(c.op, note)
 	}
-}
-
-// judge is the one place where a write is found to have succeeded.
-func (c *Change) judge(view *NodeView) {
-	if c.closed || view.Err != nil || view.Key == "" {
-		return
-	}
-	w, op := c.batch.writer, c.op
-	op.nodeState, op.instance = view.State, view.Instance
-	disk, _ := view.find(c.Volume, 0)
-	result := disk.result()
-	switch {
-	case result.Err != nil:
-		if c.sent && !isVerdict(result.Err) {
-			result.Err = unconfirmed(result.Err)
-		}
-		w.fail(c, result.Err)
-		return
-	case disk != nil && disk.Boot:
-		result.Err = NewError(ErrUnsupported, "the volume is the node's boot disk", nil)
-	case c.Action == ActionDetach:
-		if result.State != Detached {
-			return
-		}
-	case view.State == NodeGone:
-		result = VolumeResult{Err: ErrNodeNotFound}
-	case result.State != Attached:
-		return
-	case result.ReadOnly && !c.ReadOnly:
-		result.Err = NewError(ErrIncompatible, "the volume is attached read-only", nil)
-	case !result.ReadOnly && c.ReadOnly:
-		result.Err = NewError(ErrIncompatible, "the volume is attached read-write", nil)
-	}
-	w.finish(op, result)
 }
 
 // close takes the change out of play, and stops whatever ran only for its sake.

@@ -32,6 +32,7 @@ func (c *Client) List(ctx context.Context, opts *ListOptions) (Report, error) {
 	}
 	defer c.activity.done()
 
+	mark := c.writer.mark()
 	views, err := c.listViews(ctx)
 	listed := make(map[NodeKey]*NodeView, len(views))
 	for i := range views {
@@ -65,7 +66,7 @@ func (c *Client) List(ctx context.Context, opts *ListOptions) (Report, error) {
 			reads = append(reads, nodeRead{id: view.id(), all: true, answer: answer{view: view}, err: view.err()})
 		}
 	}
-	c.writer.findUnsettled(reads)
+	c.writer.findUnsettled(reads, mark)
 	return reportOf(reads), err
 }
 

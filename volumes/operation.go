@@ -10,7 +10,7 @@ import (
 )
 
 // phase is where an operation stands. It moves down this list, except that a
-// failed attempt goes from backingOff to the top again.
+// failed attempt or recheck goes back to the top.
 type phase int
 
 const (
@@ -19,6 +19,7 @@ const (
 	queued                  // in its node's lane
 	running                 // in a batch
 	backingOff              // between attempts, holding no slot
+	rechecking              // done, and being read again for callers who joined late
 	lingering               // over, but a lost request may still take effect
 	finished
 )
@@ -28,7 +29,8 @@ const (
 type operation struct {
 	intent   Intent
 	node     *nodeEntry
-	nodeID   NodeID // as the first caller spelled them
+	place    Location // Key is empty until located
+	nodeID   NodeID   // as the first caller spelled them
 	volumeID VolumeID
 	rank     uint64
 	start    time.Time
@@ -45,11 +47,9 @@ type operation struct {
 	committed bool
 	// unclear means that some attempt's outcome was never learnt.
 	unclear bool
-	// lateUntil is when the last lost request can no longer take effect, and
-	// resent that another was accepted after it. Success then does not show
-	// which of the two the cloud acted on.
+	// lateUntil is when the last lost request can no longer take effect. Not even
+	// success ends that doubt, since it does not show whose request acted.
 	lateUntil time.Time
-	resent    bool
 
 	attempts  int           // batches that it was part of
 	failures  int           // failed attempts, throttles and push-backs aside
@@ -64,9 +64,11 @@ type operation struct {
 // nodeEntry is shared by the operations on one node key, and lives as long as
 // they do.
 type nodeEntry struct {
-	key     NodeKey
-	users   int
-	place   Location           // Key is empty until located
+	key   NodeKey
+	users int
+	// place is remembered only for a canonical key. What an alias stands for can
+	// change, as when a VM is recreated under its old name.
+	place   Location
 	waiting []*operation       // for the Locate under way
 	cancel  context.CancelFunc // of the Locate under way
 }
@@ -74,10 +76,10 @@ type nodeEntry struct {
 // mustFollow reports whether op has to wait for an earlier operation on the same
 // volume. op is located.
 func (op *operation) mustFollow(earlier *operation) bool {
-	if earlier.node.place.Key == "" {
+	if earlier.place.Key == "" {
 		return true
 	}
-	sameNode := op.node.place.Key == earlier.node.place.Key
+	sameNode := op.place.Key == earlier.place.Key
 	this, that := op.intent, earlier.intent
 	if earlier.phase == lingering {
 		// Wait only if the late effect would undo op, or put the volume on two nodes.
@@ -88,7 +90,9 @@ func (op *operation) mustFollow(earlier *operation) bool {
 	}
 	switch {
 	case that.Action == ActionAttach:
-		return true
+		// A detach from another node cannot undo it, and need not wait if it is
+		// forced or the volume is meant to be on both.
+		return sameNode || this.Action == ActionAttach || !this.Force && !that.Shared
 	case this.Action == ActionDetach:
 		// Detaches commute. Force exists to get past one that is stuck.
 		return sameNode && (!this.Force || that.Force)
@@ -103,9 +107,9 @@ func joinable(queue []*operation, node NodeKey, intent Intent) *operation {
 	for _, op := range slices.Backward(queue) {
 		switch {
 		case op.phase == lingering:
-		case (op.node.key == node || op.node.place.Key == node) && op.intent.equal(intent):
+		case (op.node.key == node || op.place.Key == node) && op.intent.equal(intent):
 			return op
-		case op.intent.Action != intent.Action:
+		case op.intent.Action != intent.Action, op.intent.Action == ActionAttach && op.intent.Force:
 			return nil
 		}
 	}
@@ -130,4 +134,12 @@ func (a Action) transition() State {
 		return Attaching
 	}
 	return Detaching
+}
+
+// goal is the state of a volume once the action is done.
+func (a Action) goal() State {
+	if a == ActionAttach {
+		return Attached
+	}
+	return Detached
 }

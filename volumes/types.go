@@ -58,6 +58,7 @@ type AttachRequest struct {
 	// Force takes the volume from its holder, which may still be writing.
 	Force bool
 	// Options holds a provider's own settings, such as azuredisk.AttachOptions.
+	// They must not change afterwards, since a write can outlive its call.
 	Options AttachOptions
 }
 

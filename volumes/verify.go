@@ -58,14 +58,7 @@ type nodeRead struct {
 
 	answer
 	err       error            // if set, answer is not
-	unsettled []unsettledWrite // as they stood after the read
-}
-
-// unsettledWrite is a write by this client that a read may not show yet.
-type unsettledWrite struct {
-	action Action
-	key    VolumeKey
-	id     VolumeID
+	unsettled []unsettledWrite // at any time during the read
 }
 
 // plan merges and parses queries. It also returns each node's index.
@@ -114,6 +107,7 @@ func failAll(reads []nodeRead, err error) {
 
 // read gives every valid node a view or an error, reading shards in parallel.
 func (c *Client) read(ctx context.Context, reads []nodeRead, source *reader) {
+	mark := c.writer.mark()
 	var answered atomic.Bool
 	var shards [][]*nodeRead
 	index := map[string]int{}
@@ -122,7 +116,7 @@ func (c *Client) read(ctx context.Context, reads []nodeRead, source *reader) {
 		if r.ref.Key == "" {
 			continue
 		}
-		r.answer, r.err = answer{}, nil
+		r.answer, r.err, r.unsettled = answer{}, nil, nil
 		if r.maxAge > 0 {
 			if cached, ok := c.cache.lookup(r.ref.Shard, r.request()); ok {
 				r.answer = cached
@@ -145,7 +139,7 @@ func (c *Client) read(ctx context.Context, reads []nodeRead, source *reader) {
 			return struct{}{}, nil
 		})
 	}
-	c.writer.findUnsettled(reads)
+	c.writer.findUnsettled(reads, mark)
 }
 
 func (r *nodeRead) request() nodeRequest {
@@ -228,20 +222,4 @@ func (r *readRetry) wait(ctx context.Context, delay time.Duration) error {
 	r.waited += delay
 	r.client.observer.retries.Add(1)
 	return backoff.Mark(backoff.Sleep(ctx, delay), backoff.Transient)
-}
-
-// findUnsettled notes the writes that may overturn each read.
-func (w *writer) findUnsettled(reads []nodeRead) {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	for i := range reads {
-		r := &reads[i]
-		r.unsettled = nil
-		if len(w.unsettled) == 0 || r.err != nil || r.view.State == NodeGone {
-			continue
-		}
-		for _, op := range w.unsettled[r.view.Key] {
-			r.unsettled = append(r.unsettled, unsettledWrite{op.intent.Action, op.intent.Volume, op.volumeID})
-		}
-	}
 }

@@ -156,7 +156,7 @@ func TestOwnLostAttachIsNotDetachedUntilItCannotLand(t *testing.T) {
 		all := volumes.Query{Node: node, AllVolumes: true}
 		want(r, "state", r.verify(all).Volume(node, volume).State, volumes.Attaching)
 		_, err := r.client.WaitDetached(r.ctx, []volumes.Query{all}, nil)
-		if err != nil || r.elapsed() < 30*time.Second || r.elapsed() > 32*time.Second {
+		if err != nil || r.elapsed() < 30*time.Second || r.elapsed() > 33*time.Second { // The doubt, and two polls.
 			r.Errorf("got %v after %v", err, r.elapsed())
 		}
 	})

@@ -26,6 +26,7 @@ type waiter struct {
 	then *waiter
 
 	op        *operation // while waiting
+	late      bool       // joined when the deciding read may have been sent already
 	answered  bool
 	result    VolumeResult
 	nodeErr   error
@@ -84,6 +85,13 @@ func (w *writer) answer(wt *waiter, result VolumeResult) {
 			close(call.done)
 		}
 	})
+}
+
+func (w *writer) answerAll(op *operation, waiters []*waiter, result VolumeResult) {
+	for _, wt := range waiters {
+		wt.nodeState, wt.instance = op.nodeState, op.instance
+		w.answer(wt, result)
+	}
 }
 
 // release answers a waiter ahead of its operation.

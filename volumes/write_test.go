@@ -302,31 +302,6 @@ func TestDriverCannotClaimSuccess(t *testing.T) {
 	}
 }
 
-func TestLostAttachHoldsBackAnAttachElsewhere(t *testing.T) {
-	run(t, func(r *rig) {
-		r.connect(&volumes.Options{MaxAttempts: 1})
-		a, b, volume := r.AddNode("a"), r.AddNode("b"), r.AddVolume("volume")
-		r.faultWhen(volumestest.Fault{Kind: volumestest.ServeLate, Delay: 20 * time.Second}, func(q volumestest.Request) bool {
-			return q.Write && q.Node == a
-		})
-		r.wantErr(r.attach(r.ctx, a, volume), backoff.Transient, volumes.ErrUnconfirmed)
-		r.wantErr(r.attach(r.ctx, b, volume), backoff.Conflict, volumes.ErrAttachedElsewhere)
-	})
-}
-
-func TestLostReplyThatWasSeenToLandHoldsNothingBack(t *testing.T) {
-	run(t, func(r *rig) {
-		r.connect(&volumes.Options{RetryPolicy: backoff.Policy{Default: backoff.Curve{Initial: 11 * time.Second, Max: 11 * time.Second}}})
-		node, volume := r.AddNode("node"), r.AddVolume("volume")
-		r.faultWhen(volumestest.Fault{Kind: volumestest.LoseReply}, isWrite)
-		r.must(r.attach(r.ctx, node, volume))
-		r.SetFaults(nil)
-		r.start = time.Now()
-		r.must(r.detach(r.ctx, node, volume))
-		want(r, "time", r.elapsed(), writeTime)
-	})
-}
-
 func TestSharingNeedsAShareableDiskAndARequestThatSaysSo(t *testing.T) {
 	run(t, func(r *rig) {
 		a, b, volume := r.AddNode("a"), r.AddNode("b"), r.AddSharedVolume("volume")

@@ -29,6 +29,8 @@ type writer struct {
 	// unsettled holds, by canonical node, the operations that are committed or
 	// lingering: those whose effect a read may not show yet.
 	unsettled map[NodeKey][]*operation
+	settled   *settledWrite            // the last to leave it
+	rechecks  map[NodeKey][]*operation // to be started by unlock
 	lanes     *lanes.Scheduler[*operation]
 	wake      *time.Timer // for the next lane to finish gathering
 	retries   map[*retryGroup]bool
@@ -45,6 +47,8 @@ func newWriter(s *shared) *writer {
 		volumes:   map[VolumeKey][]*operation{},
 		nodes:     map[NodeKey]*nodeEntry{},
 		unsettled: map[NodeKey][]*operation{},
+		settled:   &settledWrite{},
+		rechecks:  map[NodeKey][]*operation{},
 		retries:   map[*retryGroup]bool{},
 		lanes: lanes.New[*operation](lanes.Config{
 			BatchSize:      s.info.BatchSize,
@@ -66,6 +70,7 @@ func (w *writer) unlock() {
 	for slot := w.lanes.Next(now); slot != nil; slot = w.lanes.Next(now) {
 		w.startBatch(slot)
 	}
+	w.startRechecks()
 	at, gathering := w.lanes.Wake()
 	switch {
 	case gathering && (!w.closed || w.pending > 0) && w.wake == nil:
@@ -101,6 +106,7 @@ func (w *writer) submit(wt *waiter) {
 		w.answer(wt, VolumeResult{Err: ErrClosed})
 	case op != nil:
 		wt.op, op.waiters = op, append(op.waiters, wt)
+		wt.late = op.phase == running || op.phase == rechecking
 		if op.phase == backingOff {
 			w.releaseImpatient(op, []*waiter{wt})
 		}
@@ -128,9 +134,9 @@ func (w *writer) submit(wt *waiter) {
 // admit moves a new or retried operation as far toward running as it may go.
 func (w *writer) admit(op *operation) {
 	node := op.node
-	if node.place.Key != "" {
+	if op.place = cmp.Or(op.place, node.place); op.place.Key != "" {
 		op.phase = ordering
-		w.queueIfFirst(op)
+		w.advance(op.intent.Volume)
 		return
 	}
 	op.phase = locating
@@ -153,8 +159,7 @@ func (w *writer) locate(ctx context.Context, node *nodeEntry) {
 	node.cancel()
 	waiting := node.waiting
 	node.cancel, node.waiting = nil, nil
-	if err == nil {
-		place.Key = cmp.Or(place.Key, node.key)
+	if place.Key = cmp.Or(place.Key, node.key); err == nil && place.Key == node.key {
 		node.place = place
 	}
 	var group *retryGroup
@@ -164,8 +169,8 @@ func (w *writer) locate(ctx context.Context, node *nodeEntry) {
 		case err != nil:
 			w.retryOrFinish(op, classified(err), true, &group)
 		default:
-			op.phase = ordering
-			w.advance(op.intent.Volume)
+			op.place = place
+			w.admit(op)
 		}
 	}
 }
@@ -192,22 +197,7 @@ func (w *writer) queueIfFirst(op *operation) {
 	op.item = &lanes.Item[*operation]{
 		Value: op, Subject: string(op.intent.Volume), Urgent: op.intent.Action == ActionDetach, Rank: op.rank,
 	}
-	w.lanes.Push(string(op.node.place.Key), op.node.place.Group, op.item, time.Now())
-}
-
-// setCommitted keeps unsettled, and the read cache, in step with op.committed.
-func (w *writer) setCommitted(op *operation, committed bool) {
-	if op.committed == committed {
-		return
-	}
-	op.committed = committed
-	key := op.node.place.Key
-	w.cache.invalidate(key)
-	if committed {
-		w.unsettled[key] = append(w.unsettled[key], op)
-	} else {
-		removeFrom(w.unsettled, key, op)
-	}
+	w.lanes.Push(string(op.place.Key), op.place.Group, op.item, time.Now())
 }
 
 // finish ends an operation, from any phase before lingering.
@@ -221,9 +211,11 @@ func (w *writer) finish(op *operation, result VolumeResult) {
 	}
 	if errors.Is(result.Err, ErrUnconfirmed) {
 		op.lateUntil = now.Add(w.info.LateEffect)
+	} else if result.Err != nil && now.Before(op.lateUntil) {
+		result.Err = unconfirmed(result.Err)
 	}
 	if op.attempts > 0 {
-		w.cache.invalidate(op.node.place.Key)
+		w.cache.invalidate(op.place.Key)
 	}
 	event := OperationEvent{
 		Action: op.intent.Action, Node: op.nodeID, Volume: op.volumeID,
@@ -232,7 +224,7 @@ func (w *writer) finish(op *operation, result VolumeResult) {
 	w.pending--
 	w.later(func() { w.observer.operation(event) })
 
-	if now.Before(op.lateUntil) && (result.Err != nil || op.resent) {
+	if now.Before(op.lateUntil) {
 		op.phase = lingering
 		w.setCommitted(op, true)
 		op.linger = time.AfterFunc(op.lateUntil.Sub(now), func() { w.locked(func() { w.forget(op) }) })
@@ -242,10 +234,7 @@ func (w *writer) finish(op *operation, result VolumeResult) {
 	}
 	waiters := op.waiters
 	op.waiters = nil
-	for _, wt := range waiters {
-		wt.nodeState, wt.instance = op.nodeState, op.instance
-		w.answer(wt, result)
-	}
+	w.answerAll(op, waiters, result)
 	w.later(w.activity.done)
 }
 
@@ -258,7 +247,7 @@ func (w *writer) forget(op *operation) {
 	if op.linger != nil {
 		op.linger.Stop()
 	}
-	w.setCommitted(op, false)
+	w.settle(op)
 	if op.node.users--; op.node.users == 0 {
 		delete(w.nodes, op.node.key)
 		if op.node.cancel != nil {
