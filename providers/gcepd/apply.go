@@ -153,7 +153,9 @@ func (a *applier) plan(ctx context.Context, view *volumes.NodeView, instanceID u
 				continue
 			}
 			m.disk, m.device, m.readOnly, m.force = source.ref, source.ref.deviceName(), change.ReadOnly, change.Force
-			deviceTaken = slices.ContainsFunc(view.Disks, func(disk volumes.Disk) bool { return disk.Attachment.Device == m.device })
+			deviceTaken = slices.ContainsFunc(view.Disks, func(disk volumes.Disk) bool {
+				return disk.Attachment.Device == m.device && disk.Key != m.disk.key()
+			})
 		}
 		if i := slices.IndexFunc(writes, func(w *write) bool { return w.mutation == m }); i >= 0 {
 			writes[i].changes = append(writes[i].changes, change)

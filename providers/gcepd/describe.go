@@ -53,15 +53,16 @@ func (d *Driver) Describe(ctx context.Context, gate *volumes.Gate, queries []vol
 // out of unseen.
 func (d *Driver) scanZone(ctx context.Context, gate *volumes.Gate, zone zoneRef, unseen map[string]int, views []volumes.NodeView) error {
 	known, _ := d.zonePages.get(zone)
-	read := 0
-	// Beyond the known pages, expect as many again as have been read. That keeps
-	// the cost within twice the best.
+	read, lastFound := 0, 0
+	// A page that saved calls earns the next one. Otherwise the pages left are
+	// weighed against the gets; beyond the known pages, expect as many again as
+	// have been read, which keeps the cost within about twice the best.
 	worthListing := func() bool {
 		left := known - read
 		if left <= 0 {
 			left = max(read, 1)
 		}
-		return len(unseen) > left
+		return len(unseen) > left || len(unseen) > 1 && lastFound > 1
 	}
 	if !worthListing() {
 		return nil
@@ -72,10 +73,12 @@ func (d *Driver) scanZone(ctx context.Context, gate *volumes.Gate, zone zoneRef,
 		if err != nil {
 			return "", err
 		}
+		lastFound = 0
 		for _, vm := range page.GetItems() {
 			if i, ok := unseen[vm.GetName()]; ok {
 				views[i] = d.viewOf(nodeRef{zone, vm.GetName()}, vm)
 				delete(unseen, vm.GetName())
+				lastFound++
 			}
 		}
 		if read++; page.GetNextPageToken() == "" {

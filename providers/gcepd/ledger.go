@@ -97,6 +97,20 @@ func (l *ledger) close(node nodeRef) {
 	}
 }
 
+// running returns the mutations whose operation is being waited for on a node.
+func (l *ledger) running(node nodeRef) (running []mutation) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if n := l.nodes[node]; n != nil {
+		for _, r := range n.requests {
+			if r.owned && r.operation != "" {
+				running = append(running, r.mutation)
+			}
+		}
+	}
+	return running
+}
+
 func (n *nodeLedger) idle() bool { return n.batches == 0 && len(n.requests) == 0 }
 
 // recognise matches the node's pending operations to requests. It returns the

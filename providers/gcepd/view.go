@@ -58,7 +58,25 @@ func (d *Driver) viewOf(node nodeRef, vm *computepb.Instance) volumes.NodeView {
 			},
 		})
 	}
+	for _, m := range d.ledger.running(node) {
+		if m.instanceID == vm.GetId() {
+			markRunning(&view, m)
+		}
+	}
 	return view
+}
+
+// markRunning keeps an operation that is not done from reading as done. GCE may
+// change the instance first, and the operation may still fail.
+func markRunning(view *volumes.NodeView, m mutation) {
+	switch disk := findDisk(view, m.disk.key()); {
+	case m.action == volumes.ActionAttach && disk != nil:
+		disk.State = volumes.Attaching
+	case m.action == volumes.ActionDetach && disk == nil:
+		view.Disks = append(view.Disks, volumes.Disk{
+			Key: m.disk.key(), State: volumes.Detaching, Attachment: volumes.Attachment{Device: m.device},
+		})
+	}
 }
 
 // findDisk returns the view's disk for a key, or nil.

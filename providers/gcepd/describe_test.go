@@ -1,0 +1,211 @@
+package gcepd_test
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"google.golang.org/api/option"
+
+	"github.com/attachkit/attachkit/backoff"
+	"github.com/attachkit/attachkit/internal/sim/gcesim"
+	"github.com/attachkit/attachkit/providers/gcepd"
+	"github.com/attachkit/attachkit/volumes"
+	"github.com/attachkit/attachkit/volumes/volumestest"
+)
+
+func TestNodeStates(t *testing.T) {
+	simulate(t, gcesim.Options{}, func(r *rig) {
+		node := r.AddNode("node")
+		disk := r.attached(node, "pvc")
+		for want, statuses := range map[volumes.NodeState]string{
+			volumes.NodeRunning:  "RUNNING",
+			volumes.NodeStopped:  "TERMINATED STOPPED",
+			volumes.NodeChanging: "PENDING PROVISIONING STAGING PENDING_STOP STOPPING SUSPENDING SUSPENDED REPAIRING DEPROVISIONING NOT_YET_INVENTED",
+		} {
+			for status := range strings.FieldsSeq(statuses) {
+				r.must(r.SetStatus(node, status))
+				report, err := r.client.Verify(r.ctx, []volumes.Query{{Node: node, Volumes: []volumes.VolumeID{disk}}})
+				r.must(err)
+				equal(r, status, report.Nodes[node].State, want)
+				equal(r, status+" disk", report.Volume(node, disk).State, volumes.Attached)
+				equal(r, "instance", report.Nodes[node].Instance,
+					volumes.Instance{ID: node, Name: "node", Region: "us-central1", Zone: "us-central1-a", Type: "n2-standard-4"})
+			}
+		}
+	})
+}
+
+func TestFailedZoneAffectsOnlyItsOwnNodes(t *testing.T) {
+	simulate(t, gcesim.Options{}, func(r *rig) {
+		queries := append(r.cluster(30, 1, 3), volumes.Query{Node: "gce://demo-project/nowhere-a/node", Volumes: []volumes.VolumeID{"pvc"}})
+		r.SetZoneDown("us-central1-b", true)
+		report, err := r.client.Verify(r.ctx, queries)
+		r.must(err)
+		for i, query := range queries {
+			switch result := report.Volume(query.Node, query.Volumes[0]); {
+			case i == 30:
+				r.wantErr(result.Err, nil, backoff.Permanent)
+			case i%3 == 1:
+				r.wantErr(result.Err, nil, backoff.Transient)
+			default:
+				equal(r, "state", result.State, volumes.Attached)
+			}
+		}
+		equal(r, "gets in the zone that is down", r.Traffic().ByOp[opGet], 1)
+	})
+}
+
+func TestNodeMissingFromAListIsConfirmedByAGet(t *testing.T) {
+	simulate(t, gcesim.Options{ReadLag: time.Minute}, func(r *rig) {
+		queries := r.cluster(10, 0, 1)
+		time.Sleep(time.Minute)
+		gone, unlisted := queries[3].Node, r.AddNode("new")
+		r.must(r.DeleteNode(gone))
+		report, err := r.client.Verify(r.ctx, append(queries, volumes.Query{Node: unlisted}))
+		r.must(err)
+		equal(r, "deleted node", report.Nodes[gone].State, volumes.NodeGone)
+		equal(r, "new node", report.Nodes[unlisted].State, volumes.NodeRunning)
+		equal(r, "calls", r.Traffic().Calls, 3)
+	})
+}
+
+func TestFewNodesInABigZoneAreReadSingly(t *testing.T) {
+	simulate(t, gcesim.Options{PageSize: 10}, func(r *rig) {
+		queries := r.cluster(200, 1, 1)
+		atMost(r, "calls for 3 nodes, the zone's size unknown", r.verifyAttached(queries[197:]), 6)
+		equal(r, "calls for the same again", r.verifyAttached(queries[197:]), 3)
+		equal(r, "calls for a first page's worth", r.verifyAttached(queries[:10]), 1)
+		equal(r, "calls for all", r.verifyAttached(queries), 20)
+		atMost(r, "calls for 15 nodes", r.verifyAttached(queries[185:]), 15)
+	})
+}
+
+func TestBrokenPagingNeverMeansDetached(t *testing.T) {
+	for _, broken := range []string{"RepeatedToken", "FailedPage"} {
+		t.Run(broken, func(t *testing.T) {
+			simulate(t, gcesim.Options{PageSize: 10, RepeatToken: broken == "RepeatedToken"}, func(r *rig) {
+				r.client = r.newClient(nil, &volumes.Options{MaxAttempts: 1})
+				queries, pages := r.cluster(50, 1, 1), 0
+				r.SetFaults(func(volumestest.Request) volumestest.Fault {
+					if pages++; pages > 2 {
+						return volumestest.Fault{Kind: volumestest.Unavailable}
+					}
+					return volumestest.Fault{}
+				})
+				report, err := r.client.Verify(r.ctx, queries)
+				r.must(err)
+				for i, query := range queries {
+					want := map[bool]volumes.State{true: volumes.Attached, false: volumes.Unknown}[i < 20]
+					equal(r, fmt.Sprint("node ", i), report.Volume(query.Node, query.Volumes[0]).State, want)
+				}
+			})
+		})
+	}
+}
+
+func TestFieldMaskIsUsedAndNotNeeded(t *testing.T) {
+	bytes := map[bool]int64{}
+	for _, ignored := range []bool{false, true} {
+		simulate(t, gcesim.Options{PageSize: 10, EmptyPages: true, IgnoreMask: ignored}, func(r *rig) {
+			r.verifyAttached(r.cluster(30, 1, 1))
+			equal(r, "calls", r.Traffic().ByOp[opList], 5)
+			bytes[ignored] = r.Traffic().ResponseBytes
+
+			r.must(r.attach(r.AddNode("node"), r.AddVolume("pvc")))
+			for _, request := range append(r.sent("/attachDisk"), r.sent("/wait")...) {
+				equal(r, "a read's mask leaked", strings.Contains(strings.ToLower(fmt.Sprint(request.Header)), "fieldmask"), false)
+			}
+		})
+	}
+	if bytes[false]*3 > bytes[true] {
+		t.Errorf("replies are %d bytes with the mask and %d without", bytes[false], bytes[true])
+	}
+}
+
+func TestListCoversItsScope(t *testing.T) {
+	prod := map[string]string{"env": "prod"}
+	for name, test := range map[string]struct {
+		scope gcepd.Scope
+		want  string
+	}{
+		"Project":       {gcepd.Scope{Project: gcesim.Project}, "a b c"},
+		"ProjectNumber": {gcepd.Scope{Project: gcesim.ProjectNumber}, "a b c"},
+		"Zones":         {gcepd.Scope{Project: gcesim.Project, Zones: []string{"us-central1-b", "us-central1-a", "us-central1-b"}}, "a b"},
+		"Labels":        {gcepd.Scope{Project: gcesim.Project, Labels: prod}, "a c"},
+		"Both":          {gcepd.Scope{Project: gcesim.Project, Zones: gcesim.Zones()[:2], Labels: prod}, "a"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			simulate(t, gcesim.Options{PageSize: 1}, func(r *rig) {
+				nodes := map[string]volumes.NodeID{
+					"a": r.CreateNode(gcesim.NodeSpec{Name: "a", Labels: prod}),
+					"b": r.CreateNode(gcesim.NodeSpec{Name: "b", Zone: "us-central1-b", Labels: map[string]string{"env": "test"}}),
+					"c": r.CreateNode(gcesim.NodeSpec{Name: "c", Zone: "u-europe-central2-a", Labels: prod}),
+				}
+				r.CreateNode(gcesim.NodeSpec{Name: "d", Project: "other", Labels: prod})
+				disk := r.attached(nodes["a"], "pvc")
+				report, err := r.newClient(&gcepd.Options{Scope: test.scope}, nil).List(r.ctx, nil)
+				r.must(err)
+				equal(r, "nodes", len(report.Nodes), len(strings.Fields(test.want)))
+				for name := range strings.FieldsSeq(test.want) {
+					equal(r, name, report.Nodes[nodes[name]].State, volumes.NodeRunning)
+				}
+				if got := slices.Collect(maps.Keys(report.Nodes[nodes["a"]].Volumes)); !slices.Equal(got, []volumes.VolumeID{disk}) {
+					r.Errorf("listed volumes %q, want %q", got, disk)
+				}
+			})
+		})
+	}
+}
+
+// An aggregated list answers 200 without the zones that it could not reach.
+func TestListNamesTheZonesThatItMissed(t *testing.T) {
+	for _, zones := range [][]string{nil, gcesim.Zones()} {
+		simulate(t, gcesim.Options{PageSize: 2}, func(r *rig) {
+			r.cluster(9, 1, 3)
+			r.SetZoneDown("us-central1-b", true)
+			r.SetZoneDown("us-central1-c", true)
+			report, err := r.newClient(&gcepd.Options{Scope: gcepd.Scope{Project: gcesim.Project, Zones: zones}}, nil).List(r.ctx, nil)
+			r.wantErr(err, nil, backoff.Transient)
+			equal(r, "zones named in "+fmt.Sprint(err), strings.Count(fmt.Sprint(err), "us-central1-"), 2)
+			equal(r, "nodes", len(report.Nodes), 3)
+		})
+	}
+}
+
+func TestPartialListsAreErrors(t *testing.T) {
+	const partial = `{"warning":{"code":"PARTIAL_SUCCESS"}}`
+	simulate(t, gcesim.Options{}, func(r *rig) {
+		queries := r.cluster(3, 1, 1)
+		r.answer("/instances", 200, partial)
+		r.verifyAttached(queries)
+		for _, zones := range [][]string{nil, {gcesim.Zone}} {
+			_, err := r.newClient(&gcepd.Options{Scope: gcepd.Scope{Project: gcesim.Project, Zones: zones}}, nil).List(r.ctx, nil)
+			r.wantErr(err, nil, backoff.Transient)
+		}
+		r.answer("/operations", 200, partial)
+		r.wantErr(r.detach(queries[0].Node, "absent"), nil, backoff.Transient)
+	})
+}
+
+func TestOptionsAreChecked(t *testing.T) {
+	simulate(t, gcesim.Options{}, func(r *rig) {
+		for want, scope := range map[string]gcepd.Scope{
+			"no Project":    {Zones: []string{gcesim.Zone}},
+			"Scope.Project": {Project: "a/b"},
+			"Scope.Zones":   {Project: "p", Zones: []string{""}},
+			"Scope.Labels":  {Project: "p", Labels: map[string]string{"": "x"}},
+		} {
+			_, err := gcepd.New(r.ctx, &gcepd.Options{Scope: scope}, r.ClientOptions()...)
+			equal(r, fmt.Sprintf("%v mentions %s", err, want), strings.Contains(fmt.Sprint(err), want), true)
+		}
+		_, err := gcepd.New(r.ctx, nil, append(r.ClientOptions(), option.ClientOption(nil))...)
+		equal(r, "a nil option is refused", err != nil, true)
+		_, err = r.client.List(r.ctx, nil)
+		equal(r, fmt.Sprint(err), strings.Contains(fmt.Sprint(err), "Options.Scope.Project"), true)
+		equal(r, "calls", r.Traffic().Calls, 0)
+	})
+}

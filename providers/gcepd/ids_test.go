@@ -1,0 +1,216 @@
+package gcepd_test
+
+import (
+	"errors"
+	"regexp"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/attachkit/attachkit/backoff"
+	"github.com/attachkit/attachkit/internal/sim/gcesim"
+	"github.com/attachkit/attachkit/providers/gcepd"
+	"github.com/attachkit/attachkit/volumes"
+	"github.com/attachkit/attachkit/volumes/volumestest"
+)
+
+const homeNode = "projects/p/zones/u-europe-central2-a/instances/n"
+
+// Each ID maps to its key, or to "" if it is invalid.
+var (
+	nodeIDs = map[volumes.NodeID]volumes.NodeKey{
+		homeNode:                        homeNode,
+		"/" + homeNode:                  homeNode,
+		"gce://p/u-europe-central2-a/n": homeNode,
+		"gce://p/u-europe-central2-a/n.c.p.internal":              homeNode,
+		linkBase + homeNode:                                       homeNode,
+		"https://compute.googleapis.com/compute/beta/" + homeNode: homeNode,
+		"http://127.0.0.1:80/compute/alpha/" + homeNode:           homeNode,
+		"//compute.googleapis.com/" + homeNode:                    homeNode,
+		"gce://example.com:p/z-a/n":                               "projects/example.com:p/zones/z-a/instances/n",
+		"gce://1234/z-a/n":                                        "projects/1234/zones/z-a/instances/n",
+
+		"n": "", "gce://p/z-a/": "", "gce://p//n": "", "gce:///z-a/n": "", "gce://p/z-a/N": "", "gce://p/z-a/a/b": "",
+		"gce://../z-a/n": "", "gce://p/z-a/..": "", "gce://p/z-a/n./x": "", "gce://p/z-a/n?x=1": "", "gce://p/z-a/n-": "",
+		"gce://p/z-a/1n": "", "aws:///z-a/i-1": "", "projects/p/zones/z-a/disks/n": "", "projects/p/regions/r-a/instances/n": "",
+		volumes.NodeID("gce://p/z-a/" + strings.Repeat("n", 64)): "",
+	}
+	volumeIDs = map[volumes.VolumeID]volumes.VolumeKey{
+		"projects/q/zones/z-a/disks/d":                            "projects/q/zones/z-a/disks/d",
+		"projects/q/regions/r1/disks/d":                           "projects/q/regions/r1/disks/d",
+		linkBase + "projects/example.com:q/zones/z-a/disks/d":     "projects/example.com:q/zones/z-a/disks/d",
+		"https://host/compute/beta/projects/q/regions/r1/disks/d": "projects/q/regions/r1/disks/d",
+		"projects/UNSPECIFIED/zones/z-a/disks/d":                  "projects/p/zones/z-a/disks/d",
+		"projects/UNSPECIFIED/zones/UNSPECIFIED/disks/d":          "projects/p/zones/u-europe-central2-a/disks/d",
+		"projects/UNSPECIFIED/regions/r1/disks/d":                 "projects/p/regions/r1/disks/d",
+		"projects/q/regions/UNSPECIFIED/disks/d":                  "projects/q/regions/u-europe-central2/disks/d",
+		"zones/z-a/disks/d":                                       "projects/p/zones/z-a/disks/d",
+		"projects/q/zones/multi-zone/disks/d":                     "projects/q/zones/multi-zone/disks/d",
+		"d":                                                       "d",
+
+		"D": "", "a/b": "", "..": "", `d"|.*`: "", "projects/q/zones/z-a/disks/": "", "projects/q/zones/z-a/disks/d/x": "",
+		"projects/q/zones/z-a/disks/d.*": "", "projects/q/global/disks/d": "", homeNode: "", "projects/q/regions/multi-zone/disks/d": "",
+		"https://host/storage/v1/projects/q/zones/z-a/disks/d": "",
+	}
+)
+
+func TestParse(t *testing.T) {
+	var driver gcepd.Driver
+	for id, want := range nodeIDs {
+		if got, err := driver.ParseNode(id); got.Key != want || errors.Is(err, volumes.ErrInvalidID) != (want == "") {
+			t.Errorf("ParseNode(%q) = %q, %v; want %q", id, got.Key, err, want)
+		}
+	}
+	for id, want := range volumeIDs {
+		if got, err := driver.ParseVolume(homeNode, id); got != want || errors.Is(err, volumes.ErrInvalidID) != (want == "") {
+			t.Errorf("ParseVolume(%q) = %q, %v; want %q", id, got, err, want)
+		}
+	}
+}
+
+const (
+	safeName    = `[a-z][-a-z0-9]{0,62}`
+	safeProject = `projects/([a-z0-9][-a-z0-9.]*:)?[a-z0-9][-a-z0-9]*`
+)
+
+func FuzzParseNode(f *testing.F) {
+	for id := range nodeIDs {
+		f.Add(string(id))
+	}
+	var driver gcepd.Driver
+	safe := regexp.MustCompile(`^` + safeProject + `/zones/` + safeName + `/instances/` + safeName + `$`)
+	f.Fuzz(func(t *testing.T, id string) {
+		ref, err := driver.ParseNode(volumes.NodeID(id))
+		if err != nil {
+			return
+		}
+		if again, _ := driver.ParseNode(volumes.NodeID(ref.Key)); again != ref || !safe.MatchString(string(ref.Key)) {
+			t.Errorf("%q parses to %+v, and that to %+v", id, ref, again)
+		}
+	})
+}
+
+func FuzzParseVolume(f *testing.F) {
+	for id := range volumeIDs {
+		f.Add(string(id))
+	}
+	var driver gcepd.Driver
+	safe := regexp.MustCompile(`^(` + safeProject + `/(zones|regions)/` + safeName + `/disks/)?` + safeName + `$`)
+	f.Fuzz(func(t *testing.T, id string) {
+		key, err := driver.ParseVolume(homeNode, volumes.VolumeID(id))
+		if err != nil {
+			return
+		}
+		if again, _ := driver.ParseVolume(homeNode, volumes.VolumeID(key)); again != key || !safe.MatchString(string(key)) {
+			t.Errorf("%q parses to %q, and that to %q", id, key, again)
+		}
+	})
+}
+
+// The SDK would send an empty name, or one with a slash, as a different path.
+func TestBadNamesReachNoRequest(t *testing.T) {
+	simulate(t, gcesim.Options{}, func(r *rig) {
+		r.wantErr(r.attach("gce://demo-project/us-central1-a/", "pvc"), volumes.ErrInvalidID, backoff.Permanent)
+		r.wantErr(r.detach("gce://demo-project/us-central1-a/a/b", "pvc"), volumes.ErrInvalidID, backoff.Permanent)
+		r.wantErr(r.attach(r.AddNode("node"), "a/b"), volumes.ErrInvalidID, backoff.Permanent)
+		equal(r, "requests", len(r.sent("")), 0)
+	})
+}
+
+func TestBareNameIsZonalOrRegional(t *testing.T) {
+	simulate(t, gcesim.Options{}, func(r *rig) {
+		node, regional := r.AddNode("node"), r.regionalDisk("data")
+		r.wantErr(r.attach(node, "missing"), volumes.ErrVolumeNotFound, backoff.Permanent)
+		r.must(r.attach(node, "data"))
+		r.wantOn(regional, node)
+		r.wantState(node, "data", volumes.Attached)
+
+		zonal := r.attached(node, "data")
+		r.wantErr(r.detach(node, "data"), volumes.ErrInvalidID, backoff.Permanent)
+		r.must(r.Detach(node, zonal))
+		r.must(r.detach(node, "data"))
+		r.wantOn(regional)
+		r.must(r.attach(node, "data"))
+		r.wantOn(zonal, node)
+	})
+}
+
+func TestMultiZoneVolumeIsTheNodesCopyReadOnly(t *testing.T) {
+	simulate(t, gcesim.Options{}, func(r *rig) {
+		const handle = "projects/demo-project/zones/multi-zone/disks/model"
+		for _, zone := range gcesim.Zones() {
+			node, disk := r.CreateNode(gcesim.NodeSpec{Zone: zone, Name: "node"}), r.CreateDisk(gcesim.DiskSpec{Zone: zone, Name: "model"})
+			r.wantErr(r.attach(node, handle), volumes.ErrUnsupported, backoff.Permanent)
+			r.must(r.attachWith(volumes.AttachRequest{Node: node, Volume: handle, ReadOnly: true, Shared: true}))
+			r.wantOn(disk, node)
+			r.wantState(node, handle, volumes.Attached)
+			r.must(r.detach(node, handle))
+			r.wantOn(disk)
+		}
+	})
+}
+
+func byNumber[ID ~string](id ID) ID {
+	return ID(strings.Replace(string(id), gcesim.Project, gcesim.ProjectNumber, 1))
+}
+
+func TestProjectNumbers(t *testing.T) {
+	for _, numbered := range []string{"Node", "Disk", "NodeAndDisk"} {
+		t.Run(numbered, func(t *testing.T) {
+			simulate(t, gcesim.Options{}, func(r *rig) {
+				realNode, realDisk := r.AddNode("node"), r.AddVolume("pvc")
+				node, disk := realNode, realDisk
+				if strings.Contains(numbered, "Node") {
+					node = byNumber(node)
+				}
+				if strings.Contains(numbered, "Disk") {
+					disk = byNumber(disk)
+				}
+				r.must(r.attach(node, disk))
+				r.wantOn(realDisk, realNode)
+				r.restart()
+				r.wantState(node, disk, volumes.Attached)
+				equal(r, "calls once the number is known", r.calls(func() { r.wantState(node, disk, volumes.Attached) }), 1)
+				r.restart()
+				r.must(r.detach(node, disk))
+				r.wantOn(realDisk)
+			})
+		})
+	}
+}
+
+func TestUnresolvedProjectNumberIsNotDetached(t *testing.T) {
+	simulate(t, gcesim.Options{}, func(r *rig) {
+		node := r.AddNode("node")
+		disk := r.attached(node, "pvc")
+		r.faultFirst(100, "disks.get", volumestest.Fault{Kind: volumestest.Deny})
+		r.wantState(node, byNumber(disk), volumes.Unknown)
+		r.wantErr(r.detach(node, byNumber(disk)), nil, backoff.Blocked)
+		r.must(r.detach(node, "projects/other/zones/us-central1-a/disks/pvc"))
+		r.wantOn(disk, node)
+	})
+}
+
+func TestTwoKeysForOneDiskShareAWriteAndKeepTheirOrder(t *testing.T) {
+	for name, fault := range map[string]volumestest.Fault{"Running": {}, "Lost": {Kind: volumestest.ServeLate, Delay: 20 * time.Second}} {
+		t.Run(name, func(t *testing.T) {
+			simulate(t, gcesim.Options{OperationTime: 10 * time.Second}, func(r *rig) {
+				r.client = r.newClient(nil, &volumes.Options{MaxAttempts: 1})
+				node, disk := r.AddNode("node"), r.AddVolume("pvc")
+				r.must(r.attach(node, disk, "pvc", byNumber(disk)))
+				equal(r, "writes", r.Traffic().Writes, 1)
+
+				r.faultFirst(1, opDetach, fault)
+				r.wantUnconfirmed(errOf(r.detachAll(r.within(time.Second), node, "pvc")))
+				err := r.attach(node, disk)
+				if wait, ok := backoff.RetryAfter(err); ok {
+					time.Sleep(wait)
+					err = r.attach(node, disk)
+				}
+				r.must(err)
+				time.Sleep(time.Minute)
+				r.wantOn(disk, node)
+			})
+		})
+	}
+}

@@ -1,0 +1,365 @@
+package gcepd_test
+
+import (
+	"fmt"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/attachkit/attachkit/backoff"
+	"github.com/attachkit/attachkit/internal/sim/gcesim"
+	"github.com/attachkit/attachkit/volumes"
+	"github.com/attachkit/attachkit/volumes/volumestest"
+)
+
+func TestDeviceNamesAndPublishContext(t *testing.T) {
+	simulate(t, gcesim.Options{}, func(r *rig) {
+		node, zonal, regional := r.AddNode("node"), r.AddVolume("data"), r.regionalDisk("data")
+		report, err := r.attachAll(r.ctx, node, zonal, regional)
+		r.must(err)
+		equal(r, "zonal device", report.Volume(node, zonal).Device, "data")
+		equal(r, "regional device", report.Volume(node, regional).Device, "data_regional")
+		equal(r, "disk-size", r.client.PublishContext(report.Volume(node, zonal).Attachment)["disk-size"], "10")
+
+		r.must(r.detach(node, zonal))
+		r.must(r.detach(node, zonal))
+		r.wantOn(regional, node)
+	})
+}
+
+func TestDisksAreMatchedBySourceNotDeviceName(t *testing.T) {
+	simulate(t, gcesim.Options{}, func(r *rig) {
+		node, a, b := r.CreateNode(gcesim.NodeSpec{Name: "node", LocalSSDs: 2}), r.AddVolume("a"), r.AddVolume("b")
+		r.must(r.AttachAs(node, a, gcesim.AttachSpec{DeviceName: "b", AutoDelete: true}))
+		equal(r, "attachment", r.verifyOne(node, a).Attachment, volumes.Attachment{Device: "b", SizeBytes: 10 << 30, DeleteWithNode: true})
+		r.wantState(node, b, volumes.Detached)
+		r.must(r.detach(node, b))
+		r.wantErr(r.attach(node, b), volumes.ErrIncompatible, backoff.Permanent)
+		equal(r, "writes", r.Traffic().Writes, 0)
+		r.must(r.detach(node, a))
+		r.wantOn(a)
+	})
+}
+
+func TestSharingIsOptIn(t *testing.T) {
+	for name, test := range map[string]struct{ multiWriter, heldReadOnly, readOnly, shareable bool }{
+		"ReadOnly":       {heldReadOnly: true, readOnly: true, shareable: true},
+		"MultiWriter":    {multiWriter: true, shareable: true},
+		"SingleWriter":   {},
+		"ReaderOnWriter": {readOnly: true},
+		"WriterOnReader": {heldReadOnly: true},
+	} {
+		t.Run(name, func(t *testing.T) {
+			bothWays(t, gcesim.Options{}, func(r *rig) {
+				first, second := r.AddNode("first"), r.AddNode("second")
+				disk := r.CreateDisk(gcesim.DiskSpec{Name: "pvc", MultiWriter: test.multiWriter})
+				r.must(r.attachWith(volumes.AttachRequest{Node: first, Volume: disk, ReadOnly: test.heldReadOnly}))
+				equal(r, "read-only", r.verifyOne(first, disk).ReadOnly, test.heldReadOnly)
+
+				request := volumes.AttachRequest{Node: second, Volume: disk, ReadOnly: test.readOnly}
+				r.wantHeldBy(r.attachWith(request), first)
+				request.Shared = true
+				if err := r.attachWith(request); test.shareable {
+					r.must(err)
+					r.wantOn(disk, first, second)
+				} else {
+					r.wantHeldBy(err, first)
+				}
+			})
+		})
+	}
+}
+
+func TestHoldersAreCheckedInBulk(t *testing.T) {
+	for name, test := range map[string]struct {
+		opts  gcesim.Options
+		fault volumestest.FaultKind
+		gets  int
+	}{
+		"Filtered":      {gets: 1},
+		"ShortPage":     {opts: gcesim.Options{PageSize: 4}, gets: 6},
+		"ListForbidden": {fault: volumestest.Deny, gets: 10},
+	} {
+		t.Run(name, func(t *testing.T) {
+			simulate(t, test.opts, func(r *rig) {
+				node, holder, disks := r.AddNode("node"), r.AddNode("holder"), r.disks("pvc", 8)
+				shareable, missing := r.CreateDisk(gcesim.DiskSpec{Name: "shareable", MultiWriter: true}), disks[0]+"-missing"
+				r.must(r.Attach(holder, shareable))
+				r.faultFirst(1, "disks.list", volumestest.Fault{Kind: test.fault})
+				report, _ := r.attachAll(r.ctx, node, append(disks, shareable, missing)...)
+				r.wantHeldBy(report.Volume(node, shareable).Err, holder)
+				r.wantErr(report.Volume(node, missing).Err, volumes.ErrVolumeNotFound, backoff.Permanent)
+				for _, disk := range disks {
+					r.wantOn(disk, node)
+				}
+				equal(r, "gets", r.Traffic().ByOp["disks.get"], test.gets)
+			})
+		})
+	}
+}
+
+func TestForce(t *testing.T) {
+	simulate(t, gcesim.Options{}, func(r *rig) {
+		old, next := r.AddNode("old"), r.CreateNode(gcesim.NodeSpec{Zone: "us-central1-b", Name: "next"})
+		zonal, regional := r.attached(old, "zonal"), r.regionalDisk("regional")
+		r.must(r.Attach(old, regional))
+		r.wantErr(r.attachWith(volumes.AttachRequest{Node: next, Volume: zonal, Force: true}), volumes.ErrUnsupported, backoff.Permanent)
+		r.wantErr(errOf(r.client.DetachOne(r.ctx, volumes.DetachRequest{Node: old, Volume: zonal, Force: true})), volumes.ErrUnsupported, backoff.Permanent)
+		equal(r, "calls", r.Traffic().Calls, 0)
+
+		r.wantHeldBy(r.attach(next, regional), old)
+		r.must(r.attachWith(volumes.AttachRequest{Node: next, Volume: regional, Force: true}))
+		r.wantOn(regional, next)
+	})
+}
+
+func TestDiskOutOfReachIsIncompatible(t *testing.T) {
+	simulate(t, gcesim.Options{}, func(r *rig) {
+		node := r.CreateNode(gcesim.NodeSpec{Zone: "us-central1-c", Name: "node"})
+		for _, disk := range []volumes.VolumeID{
+			r.AddVolume("other-zone"),
+			r.regionalDisk("no-replica"),
+			r.CreateDisk(gcesim.DiskSpec{Name: "other-region", ReplicaZones: []string{"europe-west1-b", "europe-west1-c"}}),
+			r.CreateDisk(gcesim.DiskSpec{Name: "other-project", Project: "other", Zone: "us-central1-c"}),
+		} {
+			r.wantErr(r.attach(node, disk), volumes.ErrIncompatible, backoff.Permanent)
+		}
+		equal(r, "writes", r.Traffic().Writes, 0)
+	})
+}
+
+func TestRequestIDIsReusedOnlyWhileTheOutcomeIsUnknown(t *testing.T) {
+	for name, fault := range map[string]volumestest.Fault{
+		"Unavailable": {Kind: volumestest.Unavailable},
+		"ServedLate":  {Kind: volumestest.ServeLate, Delay: 20 * time.Second},
+	} {
+		t.Run(name, func(t *testing.T) {
+			simulate(t, gcesim.Options{OperationTime: time.Second}, func(r *rig) {
+				node, disk := r.AddNode("node"), r.AddVolume("pvc")
+				r.faultFirst(2, opAttach, fault)
+				r.must(r.attach(node, disk))
+				equal(r, "requests", len(r.sent("/attachDisk")), 3)
+				equal(r, "request IDs", len(r.requestIDs("/attachDisk")), 1)
+				r.must(r.detach(node, disk))
+				r.must(r.attach(node, disk))
+				equal(r, "request IDs after a second attach", len(r.requestIDs("/attachDisk")), 2)
+				equal(r, "operations", len(r.Operations()), 3)
+			})
+		})
+	}
+}
+
+func TestReplayOfAnOldOperationIsNotTheAnswer(t *testing.T) {
+	for name, fault := range map[string]gcesim.OperationFault{"Failed": {Code: "LIMIT_EXCEEDED"}, "Undone": {NoEffect: true}} {
+		t.Run(name, func(t *testing.T) {
+			simulate(t, gcesim.Options{}, func(r *rig) {
+				node, disk := r.AddNode("node"), r.AddVolume("pvc")
+				r.faultFirst(1, opAttach, volumestest.Fault{Kind: volumestest.LoseReply})
+				r.faultOperations(1, disk, fault)
+				r.must(r.attach(node, disk))
+				r.wantOn(disk, node)
+				equal(r, "request IDs", len(r.requestIDs("/attachDisk")), 2)
+			})
+		})
+	}
+}
+
+func TestFailedPollsDoNotAbandonAnOperation(t *testing.T) {
+	for _, kind := range []volumestest.FaultKind{volumestest.Unavailable, volumestest.Throttle, volumestest.LoseReply, volumestest.Deny} {
+		t.Run(fmt.Sprint(kind), func(t *testing.T) {
+			simulate(t, gcesim.Options{OperationTime: 5 * time.Minute}, func(r *rig) {
+				node, disk := r.AddNode("node"), r.AddVolume("pvc")
+				r.faultFirst(8, opWait, volumestest.Fault{Kind: kind})
+				err := r.attach(node, disk)
+				for tries := 0; kind == volumestest.Deny && tries < 2; tries++ {
+					r.wantErr(err, nil, backoff.Blocked)
+					err = r.attach(node, disk)
+				}
+				r.must(err)
+				equal(r, "writes", r.Traffic().Writes, 1)
+			})
+		})
+	}
+}
+
+func TestForgottenOperationIsSettledByReading(t *testing.T) {
+	simulate(t, gcesim.Options{}, func(r *rig) {
+		r.answer("/wait", 404, errorBody(404, "notFound", "The resource 'projects/p/zones/z-a/operations/o' was not found"))
+		r.must(r.attach(r.AddNode("node"), r.AddVolume("pvc")))
+		equal(r, "writes", r.Traffic().Writes, 1)
+	})
+}
+
+func TestSpentWaitQuotaFallsBackToGets(t *testing.T) {
+	simulate(t, gcesim.Options{OperationTime: 5 * time.Second}, func(r *rig) {
+		r.UseQuota(gcesim.Project, gcesim.Region, gcesim.Waits, 750)
+		atMost(r, "time", elapsed(func() { r.must(r.attach(r.AddNode("node"), r.AddVolume("pvc"))) }), 8*time.Second)
+		equal(r, "waits", r.Traffic().ByOp[opWait], 1)
+	})
+}
+
+func TestSpentFilterQuotaStillFindsPendingOperations(t *testing.T) {
+	simulate(t, gcesim.Options{OperationTime: time.Second, FilterUnit: 2}, func(r *rig) {
+		node, disks := r.AddNode("node"), r.disks("pvc", 5)
+		r.must(r.attach(node, disks[1:]...))
+		r.UseQuota(gcesim.Project, gcesim.Region, gcesim.FilterOverhead, 75)
+		r.must(r.StartAttach(node, disks[0], 10*time.Second))
+		r.must(r.detach(node, disks...))
+		r.must(r.attach(node, disks[1:]...))
+		atMost(r, "seconds into the minute", time.Now().Second(), 20)
+		equal(r, "throttles", r.Traffic().Throttled, 1)
+		time.Sleep(time.Minute)
+		r.wantOn(disks[0])
+	})
+}
+
+func TestAnotherWritersOperationIsWaitedOut(t *testing.T) {
+	for _, early := range []bool{false, true} {
+		t.Run(fmt.Sprint("EarlyEffect=", early), func(t *testing.T) {
+			simulate(t, gcesim.Options{OperationTime: time.Second, EarlyEffect: early}, func(r *rig) {
+				node, bystander, disk := r.AddNode("node"), r.AddNode("bystander"), r.AddVolume("pvc")
+				r.must(r.attach(node, disk))
+				r.must(r.StartDetach(node, "pvc", 3*time.Minute))
+				atMost(r, "time on another node", elapsed(func() { r.must(r.attach(bystander, r.AddVolume("other"))) }), 2*time.Second)
+				r.must(r.attach(node, disk))
+				time.Sleep(10 * time.Minute)
+				r.wantOn(disk, node)
+			})
+		})
+	}
+}
+
+func TestEarlyEffectOfAFailingOperationIsNoSuccess(t *testing.T) {
+	simulate(t, gcesim.Options{OperationTime: time.Second, EarlyEffect: true}, func(r *rig) {
+		node := r.AddNode("node")
+		slow := r.AddVolume("slow")
+		r.faultOperations(1, slow, gcesim.OperationFault{Delay: time.Minute})
+		time.AfterFunc(30*time.Second, func() { r.wantState(node, slow, volumes.Attaching) })
+		r.must(r.attach(node, slow))
+
+		doomed, fine := r.attached(node, "doomed"), r.attached(node, "fine")
+		r.faultOperations(1, doomed, gcesim.OperationFault{Delay: time.Minute, Code: "INVALID_USAGE"})
+		time.AfterFunc(30*time.Second, func() { r.wantState(node, doomed, volumes.Detaching) })
+		report, _ := r.detachAll(r.ctx, node, doomed, fine)
+		r.wantErr(report.Volume(node, doomed).Err, nil, backoff.Permanent)
+		r.must(report.Volume(node, fine).Err)
+	})
+}
+
+func TestStuckOperationHoldsUpOnlyItsOwnDisk(t *testing.T) {
+	simulate(t, gcesim.Options{OperationTime: time.Second}, func(r *rig) {
+		node, disks := r.AddNode("node"), r.disks("pvc", 4)
+		r.faultOperations(1, disks[0], gcesim.OperationFault{Delay: 24 * time.Hour})
+		report, _ := r.attachAll(r.within(5*time.Second), node, disks[:2]...)
+		r.wantUnconfirmed(report.Volume(node, disks[0]).Err)
+		r.must(report.Volume(node, disks[1]).Err)
+		r.must(errOf(r.attachAll(r.within(2*time.Second), node, disks[2])))
+
+		// The client has given the operation up by now, and the driver still knows its disk.
+		time.Sleep(40 * time.Minute)
+		atMost(r, "waits", r.Traffic().ByOp[opWait], 20)
+		report, _ = r.attachAll(r.within(2*time.Second), node, disks[0], disks[3])
+		r.must(report.Volume(node, disks[3]).Err)
+		equal(r, "writes", r.Traffic().Writes, 4)
+	})
+}
+
+func TestLaggingReadsAreRepeated(t *testing.T) {
+	simulate(t, gcesim.Options{OperationTime: time.Second, ReadLag: 5 * time.Second}, func(r *rig) {
+		node, disk := r.AddNode("node"), r.AddVolume("pvc")
+		r.must(r.attach(node, disk))
+		r.must(r.detach(node, disk))
+		r.wantOn(disk)
+		equal(r, "writes", r.Traffic().Writes, 2)
+	})
+}
+
+func TestOperationWithNoEffectIsUnconfirmed(t *testing.T) {
+	simulate(t, gcesim.Options{}, func(r *rig) {
+		node := r.AddNode("node")
+		disk := r.attached(node, "pvc")
+		r.faultOperations(100, disk, gcesim.OperationFault{NoEffect: true})
+		r.wantErr(r.detach(node, disk), volumes.ErrUnconfirmed, backoff.Transient)
+	})
+}
+
+func TestChangesBehindTheDriversBack(t *testing.T) {
+	for name, test := range map[string]struct {
+		meddle               func(r *rig, node volumes.NodeID, disk volumes.VolumeID) error
+		attachErr, detachErr error
+	}{
+		"NodeDeleted":   {func(r *rig, n volumes.NodeID, _ volumes.VolumeID) error { return r.DeleteNode(n) }, volumes.ErrNodeNotFound, nil},
+		"NodeRecreated": {func(r *rig, _ volumes.NodeID, _ volumes.VolumeID) error { r.AddNode("node"); return nil }, nil, nil},
+		"DiskDeleted":   {func(r *rig, _ volumes.NodeID, d volumes.VolumeID) error { return r.DeleteVolume(d) }, volumes.ErrVolumeNotFound, nil},
+	} {
+		for _, after := range []time.Duration{0, time.Second} {
+			t.Run(fmt.Sprint(name, "/", after), func(t *testing.T) {
+				bothWays(t, gcesim.Options{OperationTime: 3 * time.Second}, func(r *rig) {
+					var node volumes.NodeID
+					var disk volumes.VolumeID
+					prepare := func() {
+						node, disk = r.AddNode("node"), r.AddVolume("pvc")
+						n, d := node, disk
+						meddle := func() { equal(r, "error", test.meddle(r, n, d), nil) }
+						r.beforeFirstWrite(func() {
+							if after == 0 {
+								meddle()
+							} else {
+								time.AfterFunc(after, meddle)
+							}
+						})
+					}
+					prepare()
+					if err := r.attach(node, disk); test.attachErr != nil {
+						r.wantErr(err, test.attachErr, backoff.Permanent)
+					} else {
+						r.must(err)
+						r.wantOn(disk, node)
+					}
+					prepare()
+					r.must(r.Attach(node, disk))
+					equal(r, "detach error", r.detach(node, disk), test.detachErr)
+					r.wantOn(disk)
+				})
+			})
+		}
+	}
+}
+
+func TestAttachTakesTheRoomThatADetachMakes(t *testing.T) {
+	for _, scarce := range []string{"Slot", "DeviceName"} {
+		t.Run(scarce, func(t *testing.T) {
+			bothWays(t, gcesim.Options{OperationTime: time.Second}, func(r *rig) {
+				node, leaving, coming := r.CreateNode(gcesim.NodeSpec{Name: "node", MaxDisks: 2}), r.AddVolume("leaving"), r.AddVolume("coming")
+				r.must(r.AttachAs(node, leaving, gcesim.AttachSpec{DeviceName: map[string]string{"DeviceName": "coming"}[scarce]}))
+				r.faultOperations(1, leaving, gcesim.OperationFault{Delay: 20 * time.Second})
+				var detach sync.WaitGroup
+				detach.Go(func() { equal(r, "error", r.detach(node, leaving), nil) })
+				r.must(r.attach(node, coming))
+				detach.Wait()
+			})
+		})
+	}
+}
+
+func TestNodeThatIsNotReadyIsAConflict(t *testing.T) {
+	bothWays(t, gcesim.Options{}, func(r *rig) {
+		node := r.AddNode("node")
+		disk := r.attached(node, "pvc")
+		r.must(r.SetStatus(node, "REPAIRING"))
+		r.wantErr(r.detach(node, disk), nil, backoff.Conflict)
+		r.must(r.StopNode(node))
+		r.must(r.detach(node, disk))
+	})
+}
+
+func TestNodesOfAZoneShareOneSearchForOperations(t *testing.T) {
+	simulate(t, gcesim.Options{OperationTime: time.Second}, func(r *rig) {
+		var requests []volumes.DetachRequest
+		for _, query := range r.cluster(60, 1, 3) {
+			requests = append(requests, volumes.DetachRequest{Node: query.Node, Volume: query.Volumes[0]})
+		}
+		atMost(r, "time", elapsed(func() { r.must(errOf(r.client.Detach(r.ctx, requests))) }), 1500*time.Millisecond)
+		equal(r, "lists", r.Traffic().ByOp[opPending], 3)
+	})
+}
