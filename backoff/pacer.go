@@ -14,16 +14,19 @@ const (
 	releaseRate = 20_000
 
 	// A throttle leaves between deepestCut and gentlestCut of the rate.
-	gentlestCut = 0.85
+	gentlestCut = 0.8
 	deepestCut  = 0.6
 	searchCut   = 0.5
 
-	// For plateau seconds after a throttle the rate only creeps up, so that
-	// throttles are rare. The fixed part of the creep favours the slower of two
-	// limiters on one quota, which makes their shares converge.
-	plateau       = 12
-	relativeCreep = 0.02
-	fixedCreep    = 0.08
+	// After a throttle the rate only creeps up, so that throttles are rare. This
+	// plateau lasts for plateauPerRate seconds times the rate, within bounds.
+	// That and the fixed part of the creep favour the slower of two limiters on
+	// one quota, which makes their shares converge.
+	plateauPerRate  = 3
+	shortestPlateau = 8
+	longestPlateau  = 20
+	relativeCreep   = 0.008
+	fixedCreep      = 0.08
 	// After the plateau, room has probably been freed: the rate doubles this often.
 	doublingSeconds = 6
 )
@@ -51,6 +54,7 @@ func (p *pacer) rate(now time.Time) float64 {
 	if p.searching {
 		return p.base * math.Exp2(t)
 	}
+	plateau := min(max(p.base*plateauPerRate, shortestPlateau), longestPlateau)
 	crept := p.base + (p.base*relativeCreep+fixedCreep)*t
 	return crept * math.Exp2(max(t-plateau, 0)/doublingSeconds)
 }
@@ -61,10 +65,11 @@ func (p *pacer) restart(rate float64, searching bool, now time.Time) {
 	*p = pacer{base: rate, since: now, searching: searching, tokens: max(0, 1-rate), filled: now, cutAt: now}
 }
 
-// cut lowers the rate after a throttle. A server's bucket is empty at every
-// throttle, so what it accepted between two of them is its refill rate.
-func (p *pacer) cut(now time.Time) {
-	current := p.rate(now)
+// cut lowers the rate, or ceiling if that is less, after a throttle. A server's
+// bucket is empty at every throttle, so what it accepted between two of them is
+// its refill rate.
+func (p *pacer) cut(ceiling float64, now time.Time) {
+	current := min(p.rate(now), ceiling)
 	floor := deepestCut
 	if p.searching {
 		floor = searchCut
@@ -76,13 +81,13 @@ func (p *pacer) cut(now time.Time) {
 	p.restart(min(max(refill*gentlestCut, current*floor), current*gentlestCut), false, now)
 }
 
-// refill also ends pacing once the rate has grown past release.
-func (p *pacer) refill(release float64, now time.Time) {
+// refill also ends pacing once the rate has grown past releaseRate.
+func (p *pacer) refill(now time.Time) {
 	if !p.active() {
 		return
 	}
 	rate := p.rate(now)
-	if rate > release {
+	if rate > releaseRate {
 		*p = pacer{}
 		return
 	}

@@ -39,9 +39,10 @@ type scope struct {
 	// throttle. Their fate says nothing about that reaction.
 	staleThrough uint64
 	strikes      int     // One more at each throttle, halved at each success.
-	resumeRate   float64 // The rate when the strikes began.
-	probing      bool    // One call at a time, until one is accepted.
-	probe        ticket  // The probe in flight, if any.
+	resumeRate   float64 // The pace to go on at when a probe succeeds.
+	resumeSearch bool
+	probing      bool   // One call at a time, until one is accepted.
+	probe        ticket // The probe in flight, if any.
 }
 
 // windowUse learns the size of a fixed window from where the last one ran out.
@@ -70,11 +71,7 @@ func (s *scope) wait(aside int, now time.Time) time.Duration {
 }
 
 func (s *scope) advance(now time.Time) {
-	release := float64(releaseRate)
-	if s.quota.Window == 0 && s.quota.Rate > 0 {
-		release = max(2*s.quota.Rate, searchRate)
-	}
-	s.pacer.refill(release, now)
+	s.pacer.refill(now)
 	if s.quota.Window == 0 {
 		return
 	}
@@ -131,7 +128,9 @@ func (s *scope) accepted(t ticket, now time.Time) {
 		return
 	}
 	if s.probing && s.quota.Window == 0 {
-		s.pacer.restart(max(s.resumeRate/2, 1), true, now)
+		s.pacer.restart(max(s.resumeRate, 1), s.resumeSearch, now)
+		// If the strikes go on, this was a small quota and not an outage.
+		s.resumeRate, s.resumeSearch = s.resumeRate*searchCut, false
 	}
 	s.probing, s.probe = false, ticket{}
 	s.strikes /= 2
@@ -166,9 +165,9 @@ func (s *scope) refused(t ticket, retryAfter time.Duration, lastSent uint64, now
 
 // slowDown lowers the rate and returns the cool-down that is due, if any.
 func (s *scope) slowDown(now time.Time) time.Duration {
-	start := max(searchRate, s.goodput.rate(now)/2)
+	start, ceiling := max(searchRate, s.goodput.rate(now)/2), float64(releaseRate)
 	if s.quota.Rate > 0 {
-		start = max(1, s.quota.Rate*deepestCut)
+		start, ceiling = max(1, s.quota.Rate*deepestCut), max(1, s.quota.Rate)
 	}
 	switch {
 	case !s.pacer.active():
@@ -177,10 +176,13 @@ func (s *scope) slowDown(now time.Time) time.Duration {
 		// Demand stayed below the rate, which therefore says little of the quota.
 		s.pacer.restart(min(start, s.pacer.rate(now)*deepestCut), true, now)
 	default:
-		s.pacer.cut(now)
+		s.pacer.cut(ceiling, now)
 	}
 	if s.strikes == 0 {
-		s.resumeRate = s.pacer.base
+		s.resumeRate, s.resumeSearch = s.pacer.base*gentlestCut, s.pacer.searching
+		if s.resumeSearch {
+			s.resumeRate = min(s.resumeRate, searchRate)
+		}
 	}
 	s.strikes = min(s.strikes+1, maxStrikes)
 	if s.strikes < strikeLimit {

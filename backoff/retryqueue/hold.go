@@ -166,7 +166,7 @@ func (q *Queue[T]) slot(class backoff.Class) int {
 
 const (
 	// maxClasses keeps an entry small. Further classes share the last count.
-	maxClasses = 12
+	maxClasses = 8
 	// freeLifts is how many lifts in a row ignore MinGap.
 	freeLifts = 3
 )

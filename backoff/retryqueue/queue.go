@@ -69,10 +69,10 @@ func New[T comparable](opts *Options[T]) *Queue[T] {
 	o.DrainTimeout = cmp.Or(o.DrainTimeout, 30*time.Second)
 	return &Queue[T]{
 		opts:  o,
-		epoch: time.Now(),
+		epoch: time.Now().Add(-1),
 		seed:  maphash.MakeSeed(),
 		ready: workqueue.NewTypedWithConfig(workqueue.TypedQueueConfig[T]{
-			Name: o.Name, MetricsProvider: o.MetricsProvider,
+			Name: o.Name, MetricsProvider: o.MetricsProvider, Queue: &fifo[T]{},
 		}),
 		retries:  newRetryCounter[T](o.Name, o.MetricsProvider),
 		attempts: map[T]attempt{},
@@ -136,6 +136,9 @@ func (q *Queue[T]) AddAfter(key T, delay time.Duration) {
 		return
 	}
 	e, now := q.entry(key), q.now()
+	if e.addAt <= now { // The timer is late; it must not swallow this call.
+		e.addAt, e.added = never, true
+	}
 	e.addAt = min(e.addAt, now.add(delay))
 	q.settle(e, now)
 }
@@ -215,7 +218,7 @@ func (q *Queue[T]) Done(key T) {
 // Len returns the number of keys that are ready to run. Held keys do not count.
 func (q *Queue[T]) Len() int { return q.ready.Len() }
 
-// ShutDown makes the queue ignore new work and drop its held and scheduled keys.
+// ShutDown makes the queue ignore new work and abandon held and scheduled keys.
 // Get still hands out those that are ready. It may be called more than once.
 func (q *Queue[T]) ShutDown() {
 	q.stop()

@@ -9,7 +9,8 @@ import (
 )
 
 // instant is monotonic time since the queue was made. It is a third the size of
-// a time.Time, which matters with a million keys waiting.
+// a time.Time, which matters with a million keys waiting. The present is always
+// positive, so zero means unset.
 type instant int64
 
 const never instant = math.MaxInt64
@@ -86,7 +87,7 @@ func (q *Queue[T]) release(e *entry[T], now instant) instant {
 func (q *Queue[T]) drop(e *entry[T]) {
 	delete(q.entries, e.key)
 	// Maps do not shrink, and one outage should not cost memory for ever.
-	if q.peak > 1024 && len(q.entries) < q.peak/8 {
+	if q.peak > smallSize && len(q.entries) < q.peak/8 {
 		smaller := make(map[T]*entry[T], len(q.entries))
 		maps.Copy(smaller, q.entries)
 		q.entries, q.peak = smaller, len(smaller)
