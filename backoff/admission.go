@@ -14,16 +14,21 @@ import (
 
 // reservationLimit is how long reservations may keep a scope's tokens from the
 // waiters behind. It bounds the harm of a stalled wide scope, and breaks the
-// deadlock between requests that list the same scopes in opposite orders.
-const reservationLimit = time.Second
+// deadlock between requests that list the same scopes in opposite orders. It
+// doubles each time a waiter is sent back, so that slow scopes cannot starve it.
+const (
+	reservationLimit = time.Second
+	maxSetbacks      = 12
+)
 
 type waiter struct {
 	ctx context.Context
 	patience
-	urgent  bool
-	arrival uint64
-	claims  []claim
-	passed  int // It has had its turn in claims[:passed].
+	urgent   bool
+	arrival  uint64
+	claims   []claim
+	passed   int // It has had its turn in claims[:passed].
+	setbacks int
 
 	standing *line
 	index    int           // In standing's heap.
@@ -126,6 +131,7 @@ func (l *Limiter) proceed(w *waiter, now time.Time) {
 	for i, c := range w.claims[:w.passed] {
 		if c.scope.wait(0, now) > 0 {
 			l.retreat(w, i)
+			w.setbacks = min(w.setbacks+1, maxSetbacks)
 			break
 		}
 	}
@@ -151,8 +157,9 @@ func (l *Limiter) proceed(w *waiter, now time.Time) {
 func (w *waiter) pass(now time.Time) {
 	c := &w.claims[w.passed]
 	line := &c.scope.line
-	if line.reserved == 0 {
-		line.reservedAt = now
+	until := now.Add(reservationLimit << w.setbacks)
+	if line.reserved == 0 || w.setbacks > 0 && until.After(line.reservedUntil) {
+		line.reservedUntil = until
 	}
 	line.reserved++
 	c.reserved, c.generation = true, line.generation
@@ -251,7 +258,7 @@ func (s *scope) nextTurn(now time.Time) time.Duration {
 	if wait == 0 || line.reserved == 0 {
 		return wait
 	}
-	if left := line.reservedAt.Add(reservationLimit).Sub(now); left > 0 {
+	if left := line.reservedUntil.Sub(now); left > 0 {
 		return min(wait, left)
 	}
 	line.reserved = 0

@@ -316,20 +316,25 @@ func TestNarrowScopeDelaysNobodyElse(t *testing.T) {
 }
 
 func TestTwoBusyScopesDoNotStarveWhoNeedsBoth(t *testing.T) {
-	withLimiter(t, buckets{"a": {Burst: 1, Rate: 1}, "b": {Burst: 1, Rate: 1}}, func(t *testing.T, r rig) {
-		for _, name := range []string{"a", "b"} {
-			for range 5 {
-				r.wg.Go(func() {
-					for r.send(in(name), nil) >= 0 && r.now() < time.Hour {
-						continue
-					}
-				})
+	for _, interval := range []time.Duration{100 * time.Millisecond, time.Second, 30 * time.Second} {
+		bucket := backoff.Bucket{Burst: 1, Rate: 1 / interval.Seconds()}
+		withLimiter(t, buckets{"a": bucket, "b": bucket}, func(t *testing.T, r rig) {
+			for _, name := range []string{"a", "b"} {
+				for range 5 {
+					r.wg.Go(func() {
+						for r.send(in(name), nil) >= 0 && r.now() < time.Hour {
+							continue
+						}
+					})
+				}
+				time.Sleep(interval * 9 / 10) // Their tokens come far apart.
 			}
-			time.Sleep(300 * time.Millisecond) // Their tokens never come together.
-		}
-		forward, backward := r.enqueue(in("a", "b")), r.enqueue(in("b", "a"))
-		expectAtMost(t, "sent", max(<-forward, <-backward), 12*time.Second)
-	})
+			expectAtMost(t, "one waiter", r.burst(in("a", "b"), 1), 14*interval)
+			start := r.now()
+			forward, backward := r.enqueue(in("a", "b")), r.enqueue(in("b", "a"))
+			expectAtMost(t, "opposite orders", max(<-forward, <-backward)-start, 25*interval+2*time.Second)
+		})
+	}
 }
 
 func TestCancelledWaiterCostsNothing(t *testing.T) {

@@ -18,9 +18,9 @@ type line struct {
 
 	// reserved counts the tokens set aside for waiters that have moved on to a
 	// wider scope. Starting a new generation voids them all.
-	reserved   int
-	generation uint64
-	reservedAt time.Time
+	reserved      int
+	generation    uint64
+	reservedUntil time.Time
 
 	// members are all the waiters that need this scope, wherever they stand.
 	// None has an earlier deadline or a shorter maxPause than strictest.

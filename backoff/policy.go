@@ -26,7 +26,7 @@ type Curve struct {
 	Jitter float64
 }
 
-// NoJitter, as a [Curve]'s Jitter, makes its delays exact.
+// NoJitter is the [Curve] Jitter that makes delays exact.
 const NoJitter = -1
 
 // Policy chooses a [Curve] by error class. The zero value has these curves:
