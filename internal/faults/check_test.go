@@ -1,0 +1,124 @@
+package faults
+
+import (
+	"errors"
+	"slices"
+
+	"github.com/attachkit/attachkit/backoff"
+	"github.com/attachkit/attachkit/volumes"
+)
+
+// check judges a finished run. What must be seen as it happens was judged then.
+func (r *run) check() {
+	permits := r.permits()
+	for _, c := range r.calls {
+		r.checkCall(c)
+	}
+	for _, a := range r.answers {
+		r.checkClaim(a, permits)
+		r.checkIsolation(a)
+		switch {
+		case a.succeeded():
+			r.counts["writes succeeded"]++
+		case a.unconfirmed():
+			r.counts["writes unconfirmed"]++
+		case a.action != "":
+			r.counts["writes failed"]++
+		case a.claims():
+			r.counts["read answers"]++
+		}
+	}
+	r.checkEffects(permits)
+	r.checkLinearizable(permits)
+	r.checkRetryAfter()
+	r.checkCallVolume()
+
+	r.counts["requests"] = len(r.requests)
+	if r.world.lag > 0 {
+		r.counts["runs with stale reads"]++
+	}
+	if r.scenario.clients > 1 {
+		r.counts["runs with two clients"]++
+	}
+}
+
+// oldest returns the earliest moment that a call's answers may describe.
+func (r *run) oldest(c *call) moment { return c.start - c.maxAge - r.world.lag }
+
+func (r *run) checkCall(c *call) {
+	if c.end > c.gaveUp {
+		r.violatef(cancellationIsClean, "the %s at %s returned at %s, and its context ended at %s", c.verb, clock(c.start), clock(c.end), clock(c.gaveUp))
+	}
+	answered := false
+	for node, result := range c.nodes {
+		switch {
+		case result.State == volumes.NodeUnknown:
+			continue
+		case result.State == volumes.NodeGone && r.truth.alwaysAlive(node, c.start-r.world.lag, c.end):
+			r.violatef(noFalseSuccess, "the %s at %s said that %s was gone", c.verb, clock(c.start), node)
+		case result.State != volumes.NodeGone && !r.truth.everAlive(node, r.oldest(c), c.end):
+			r.violatef(noFalseSuccess, "the %s at %s said that %s was %v", c.verb, clock(c.start), node, result.State)
+		}
+		answered = true
+	}
+	sentDuringCall := func(read reply) bool {
+		return read.client == c.client && !read.Write && read.at-read.Duration >= c.start && read.at <= c.end
+	}
+	if c.verb == "Verify" && c.maxAge == 0 && answered && !slices.ContainsFunc(r.replies, sentDuringCall) {
+		r.violatef(freshReads, "the Verify at %s was answered with no read of its own", clock(c.start))
+	}
+}
+
+func (r *run) checkClaim(a answer, permits []permit) {
+	if errors.Is(a.Err, volumes.ErrNodeNotFound) && r.truth.alwaysAlive(a.node, r.oldest(a.call), a.end) {
+		r.violatef(noFalseSuccess, "%v said that the node was not found", a)
+	}
+	if errors.Is(a.Err, volumes.ErrVolumeNotFound) {
+		r.violatef(noFalseSuccess, "%v said that the volume was not found", a)
+	}
+	if !a.claims() || r.mayBeEarly(a, permits) {
+		return
+	}
+	from := r.oldest(a.call)
+	// Stale reads excuse no write that overlooks its own client's earlier one.
+	for _, own := range r.answers {
+		if a.action != "" && own.succeeded() && own.client == a.client && own.pair == a.pair && own.end <= a.start {
+			if seen, ok := r.truth.firstTime(own.volume, r.oldest(own.call), own.end, own.heldIn); ok {
+				from = max(from, seen)
+			}
+		}
+	}
+	if _, ok := r.truth.firstTime(a.volume, from, a.end, a.heldIn); !ok {
+		r.violatef(noFalseSuccess, "%v said %v %s, which was never so from %s on", a, a.State, a.Device, clock(from))
+	}
+}
+
+// mayBeEarly reports whether a read may have seen a write that was still running as
+// done. A write must not mistake its own client's for done.
+func (r *run) mayBeEarly(a answer, permits []permit) bool {
+	return r.world.showsEarly && slices.ContainsFunc(permits, func(p permit) bool {
+		return (a.action == "" || p.client != a.client) && p.pair == a.pair && stateAfter(p.action) == a.State && p.start < a.end && p.until > r.oldest(a.call)
+	})
+}
+
+// heldIn reports whether a claim is true of these holders.
+func (a answer) heldIn(held holders) bool {
+	device, attached := held[a.node]
+	if a.State == volumes.Attached {
+		return attached && device == a.Device
+	}
+	return !attached
+}
+
+// checkIsolation finds the errors that only somebody else's trouble explains.
+func (r *run) checkIsolation(a answer) {
+	// A driver keeps to the cloud's documented quota even where nothing enforces it.
+	paced := backoff.ClassOf(a.Err) == backoff.Throttled
+	switch {
+	case a.Err == nil || a.gaveUp != never || paced:
+	case r.weather == calm:
+		r.violatef(cancellationIsClean, "%v failed with no fault of its own: %v", a, a.Err)
+	case r.weather == sickNode && a.node != r.injector.sick:
+		r.violatef(oneResultEach, "%v failed, and only %s had faults: %v", a, r.injector.sick, a.Err)
+	}
+}

@@ -1,0 +1,156 @@
+package faults
+
+import (
+	"slices"
+
+	"github.com/attachkit/attachkit/volumes"
+	"github.com/attachkit/attachkit/volumes/volumestest"
+)
+
+// permit is the time in which a write may take effect.
+type permit struct {
+	answer
+	until moment
+	// doubtful means that it may take effect after its call has returned.
+	doubtful bool
+}
+
+// permits says when each write may take effect: during its call, or, if it was
+// unconfirmed or one of its requests was lost, until it is fenced off.
+func (r *run) permits() []permit {
+	var permits []permit
+	for _, a := range r.answers {
+		if a.action == "" {
+			continue
+		}
+		p := permit{answer: a, until: a.end}
+		// quiet is when the last request made for the write can reach the cloud.
+		quiet := a.end
+		for _, op := range r.operations {
+			if a.unconfirmed() && op.client == a.client && op.pair == a.pair && op.action == a.action && op.start <= a.end {
+				quiet = max(quiet, op.end)
+			}
+		}
+		ended := quiet
+		for _, write := range r.writesTo(a.node, a.start, ended) {
+			if write.fault.Kind == volumestest.ServeLate {
+				quiet = max(quiet, write.at+write.fault.Delay)
+			}
+		}
+		// A write can succeed thanks to another, while its own request is on its way.
+		if p.doubtful = a.unconfirmed() || a.succeeded() && quiet > ended; p.doubtful {
+			p.until = never
+		}
+		for _, later := range r.answers {
+			if later.succeeded() && later.pair == a.pair && later.action != a.action && r.fences(later, a, quiet) {
+				p.until = min(p.until, later.end)
+			}
+		}
+		permits = append(permits, p)
+	}
+	return permits
+}
+
+// fences reports whether, once a later and opposite write has succeeded, an earlier
+// one must not take effect any more. A client orders its own writes. Of another's
+// it can know only what the cloud shows.
+func (r *run) fences(later, earlier answer, quiet moment) bool {
+	switch {
+	case later.client != earlier.client:
+		return r.oldest(later.call) > quiet
+	case earlier.verb == "Move":
+		return later.start > earlier.end // Its halves are queued as their turns come.
+	default:
+		return later.start > earlier.start
+	}
+}
+
+func (r *run) writesTo(node volumes.NodeID, from, to moment) []request {
+	var writes []request
+	for _, req := range r.requests {
+		if req.Write && (req.Node == node || req.Node == "") && req.at >= from && req.at <= to {
+			writes = append(writes, req)
+		}
+	}
+	return writes
+}
+
+// effect is one attach or detach in the ground truth.
+type effect struct {
+	pair
+	action volumes.Action
+	epoch
+}
+
+func (r *run) effects(volume volumes.VolumeID) []effect {
+	var effects []effect
+	epochs := r.truth.epochs[volume]
+	for i := 1; i < len(epochs); i++ {
+		note := func(action volumes.Action, in, notIn holders) {
+			for node := range in {
+				if _, both := notIn[node]; !both {
+					effects = append(effects, effect{pair{node, volume}, action, epochs[i]})
+				}
+			}
+		}
+		note(volumes.ActionDetach, epochs[i-1].holders, epochs[i].holders)
+		note(volumes.ActionAttach, epochs[i].holders, epochs[i-1].holders)
+	}
+	return effects
+}
+
+// released reports whether an effect is a deleted node letting go of a volume.
+func (r *run) released(e effect) bool {
+	return e.action == volumes.ActionDetach && slices.ContainsFunc(r.truth.lives[e.node], func(l lifetime) bool {
+		return l.to <= e.from && l.to+r.world.release >= e.before
+	})
+}
+
+// checkEffects requires a permit for every change in the cloud.
+func (r *run) checkEffects(permits []permit) {
+	for _, volume := range r.truth.volumes {
+		for _, e := range r.effects(volume) {
+			if !e.outside && !r.released(e) {
+				r.checkEffect(e, permits)
+			}
+		}
+	}
+}
+
+func (r *run) checkEffect(e effect, permits []permit) {
+	var latest *permit
+	for i, p := range permits {
+		if p.pair != e.pair || p.action != e.action || p.start >= e.from {
+			continue
+		}
+		if (p.until >= e.from || p.until > e.before) && (p.succeeded() || p.doubtful || r.undoneBy(e, p.end)) {
+			return
+		}
+		if latest == nil || p.start > latest.start {
+			latest = &permits[i]
+		}
+	}
+	broken, why := noCollateralChange, "nobody asked for it"
+	switch {
+	case latest == nil:
+	case latest.doubtful:
+		broken, why = doubtIsReported, "the opposite had been acknowledged since "+latest.String()
+	case latest.succeeded():
+		broken, why = onceAndInOrder, "it was over or overtaken: "+latest.String()
+	case latest.gaveUp != never:
+		broken, why = cancellationIsClean, "it was withdrawn: "+latest.String()
+	default:
+		broken, why = doubtIsReported, "it was reported as failed: "+latest.String()
+	}
+	r.violatef(broken, "the %s of %s on %s took effect by %s, but %s", e.action, e.volume, e.node, clock(e.from), why)
+}
+
+// undoneBy reports whether an effect was gone again by some moment. Only then may
+// its call say that it failed.
+func (r *run) undoneBy(e effect, end moment) bool {
+	_, undone := r.truth.firstTime(e.volume, e.from+1, end, func(held holders) bool {
+		_, attached := held[e.node]
+		return attached != (e.action == volumes.ActionAttach)
+	})
+	return undone || !r.truth.alwaysAlive(e.node, e.from, end)
+}

@@ -1,0 +1,76 @@
+package faults
+
+import (
+	"maps"
+	"os"
+	"slices"
+	"strconv"
+	"testing"
+)
+
+// maxPrinted is how many failing seeds are printed in full before a test stops.
+const maxPrinted = 5
+
+func setting(t *testing.T, name string, usual uint64) uint64 {
+	t.Helper()
+	text := os.Getenv(name)
+	if text == "" {
+		return usual
+	}
+	value, err := strconv.ParseUint(text, 10, 64)
+	if err != nil {
+		t.Fatalf("%s must be a whole number, not %q", name, text)
+	}
+	return value
+}
+
+// forSeeds runs the seeds that the environment names, or else a quick fixed set,
+// and returns the sum of their counts.
+func forSeeds(t *testing.T, quickRuns uint64, one func(seed uint64) *history) map[string]int {
+	t.Helper()
+	first, runs := setting(t, "ATTACHKIT_SEED", 1), setting(t, "ATTACHKIT_RUNS", quickRuns)
+	totals := map[string]int{}
+	for i := range runs {
+		h := one(first + i)
+		totals["runs"]++
+		for what, count := range h.counts {
+			totals[what] += count
+		}
+		if len(h.violations) == 0 {
+			continue
+		}
+		t.Errorf("seed %d failed. To repeat it:\nATTACHKIT_SEED=%[1]d ATTACHKIT_RUNS=1 go test ./internal/faults -count=20 -run '^%s$'\n%v",
+			first+i, t.Name(), h)
+		if totals["failed runs"]++; totals["failed runs"] == maxPrinted {
+			break
+		}
+	}
+	for _, what := range slices.Sorted(maps.Keys(totals)) {
+		t.Logf("%8d %s", totals[what], what)
+	}
+	return totals
+}
+
+func TestFaults(t *testing.T) {
+	const quickRuns = 30
+	for _, name := range slices.Sorted(maps.Keys(clouds)) {
+		t.Run(name, func(t *testing.T) {
+			totals := forSeeds(t, quickRuns, func(seed uint64) *history {
+				return simulate(t, clouds[name], newScenario(seed), bug{})
+			})
+			if totals["runs"] < quickRuns {
+				return
+			}
+			// A simulation that injects nothing, or gets nothing done, proves nothing.
+			for _, what := range []string{
+				"throttle", "server error", "lost reply", "late request", "slow request", "stuck operation", "caller gave up",
+				"hook panic", "restart", "outside write", "node deleted", "runs with two clients",
+				"writes succeeded", "writes unconfirmed", "writes failed", "read answers",
+			} {
+				if totals[what] == 0 {
+					t.Errorf("%d runs had no %s", totals["runs"], what)
+				}
+			}
+		})
+	}
+}
