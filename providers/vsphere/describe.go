@@ -30,11 +30,9 @@ func (d *Driver) Describe(ctx context.Context, gate *volumes.Gate, queries []vol
 				keys, unplaced = append(keys, queries[i].Node), append(unplaced, i)
 			}
 		}
-		if len(keys) > 0 {
-			for j, found := range d.lookup(ctx, gate, keys, round > 0) {
-				if places[unplaced[j]] = found.place; found.place == nil {
-					views[unplaced[j]] = absent(keys[j], found.err)
-				}
+		for j, found := range d.lookupAmong(ctx, gate, keys, len(queries), round > 0) {
+			if places[unplaced[j]] = found.place; found.place == nil {
+				views[unplaced[j]] = absent(keys[j], found.err)
 			}
 		}
 		pending = slices.DeleteFunc(pending, func(i int) bool { return places[i] == nil })
@@ -51,6 +49,21 @@ func (d *Driver) Describe(ctx context.Context, gate *volumes.Gate, queries []vol
 		}
 	}
 	return views, nil
+}
+
+// lookupAmong looks up some of the nodes that were asked about, without letting a
+// silent vCenter hold up the rest. A node that is not found has no shard, so the
+// next call gives it all the time it needs.
+func (d *Driver) lookupAmong(ctx context.Context, gate *volumes.Gate, keys []volumes.NodeKey, asked int, thorough bool) []found {
+	if len(keys) == 0 {
+		return nil
+	}
+	if len(d.vcenters) > 1 && len(keys) < asked {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, stragglerWait)
+		defer cancel()
+	}
+	return d.lookup(ctx, gate, keys, thorough)
 }
 
 // absent is the view of a node that a lookup did not find.

@@ -135,11 +135,11 @@ func (vc *vcenter) named(err error) error {
 	if err == nil {
 		return nil
 	}
-	text := err.Error()
-	if errors.Is(err, context.Canceled) {
-		text = "no answer in time"
+	if errors.Is(err, context.Canceled) || errors.Is(err, context.DeadlineExceeded) {
+		// The context was the driver's, and must not pass for the caller's.
+		return problem(backoff.Transient, "vCenter %s: no answer in time", vc.name)
 	}
-	return volumes.NewError(nil, "vCenter "+vc.name+": "+text, err)
+	return volumes.NewError(nil, "vCenter "+vc.name+": "+err.Error(), err)
 }
 
 // identify returns at least the VMs that match the keys, and those that share

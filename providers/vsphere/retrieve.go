@@ -12,9 +12,6 @@ import (
 	"github.com/attachkit/attachkit/batching"
 )
 
-// maxDropped bounds the objects that may fault one retrieval by being deleted.
-const maxDropped = 8
-
 var errEmptyReply = errors.New("the reply is empty")
 
 // method is one of govmomi's generated methods.
@@ -50,13 +47,14 @@ func tolerantFilter(objects []types.ObjectSpec, properties ...types.PropertySpec
 // retrieve reads properties. An object that is left out does not exist, but only
 // if there is no error; with one, the pages that did arrive are returned.
 func (c conn) retrieve(ctx context.Context, objects []types.ObjectSpec, properties ...types.PropertySpec) (contents []types.ObjectContent, err error) {
-	for dropped := 0; len(objects) > 0; dropped++ {
+	for len(objects) > 0 {
 		err = c.withSession(ctx, func() error {
 			contents, err = c.retrievePages(ctx, tolerantFilter(objects, properties...))
 			return err
 		})
+		// An object deleted in mid-call may fault it all the same.
 		deleted := func(spec types.ObjectSpec) bool { return isMissing(err, spec.Obj) }
-		if err == nil || dropped == maxDropped || !slices.ContainsFunc(objects, deleted) {
+		if err == nil || !slices.ContainsFunc(objects, deleted) {
 			return contents, err
 		}
 		objects = slices.DeleteFunc(slices.Clone(objects), deleted)

@@ -17,11 +17,12 @@ import (
 
 const (
 	// Until a task has been timed, the first poll looks for a quick one, and the
-	// rest are at least blindPollInterval apart.
-	firstPoll         = 200 * time.Millisecond
-	blindPollInterval = time.Second
-	minPollInterval   = 50 * time.Millisecond
-	maxPollInterval   = 2 * time.Second
+	// rest are maxPollInterval apart.
+	firstPoll       = 250 * time.Millisecond
+	minPollInterval = 50 * time.Millisecond
+	maxPollInterval = 2 * time.Second
+	// A task that has run for minutes is polled more slowly still.
+	stuckPollInterval = 10 * time.Second
 	maxTypicalTask    = 10 * time.Second
 
 	propTaskState = "info.state"
@@ -116,7 +117,7 @@ func (p *taskPoller) abandonedOn(vm ref) ref {
 func (p *taskPoller) untilDue(w *taskWaiter) time.Duration {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	first, shortest := firstPoll, blindPollInterval
+	first, shortest := firstPoll, maxPollInterval
 	if p.timed {
 		first = p.typical + p.typical/10 + minPollInterval/5
 		if !w.failed {
@@ -129,7 +130,8 @@ func (p *taskPoller) untilDue(w *taskWaiter) time.Duration {
 	case age < first:
 		return time.Until(w.start.Add(first))
 	default:
-		return time.Until(w.polled.Add(min(max(age/2, shortest), maxPollInterval)))
+		longest := min(max(age/30, maxPollInterval), stuckPollInterval)
+		return time.Until(w.polled.Add(min(max(age/2, shortest), longest)))
 	}
 }
 

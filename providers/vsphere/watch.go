@@ -32,11 +32,11 @@ type watch struct {
 	// lock guards the rest: a collector takes one waiter at a time.
 	lock chan struct{}
 
-	collector  ref // zero if there is none
-	generation int // of the session that the collector belongs to
-	version    string
-	members    map[ref]*member
-	restUntil  time.Time
+	collector ref // zero if there is none
+	version   string
+	members   map[ref]*member
+	departed  int // former members that the collector's filters still name
+	restUntil time.Time
 }
 
 type member struct {
@@ -64,10 +64,6 @@ func (c conn) watched(ctx context.Context, vms []ref) (map[ref]*machine, error) 
 	c.enrol(vms)
 
 	err = c.withSession(ctx, func() error {
-		if w.generation != c.sessionState().generation {
-			w.collector = ref{} // It died with its session.
-			c.dropCollector()
-		}
 		isNew := w.collector == ref{}
 		err := c.sync(ctx)
 		if !isNew && (isDoubt(err) || err == nil && w.isDeafTo(vms)) {
@@ -87,8 +83,12 @@ func (c conn) watched(ctx context.Context, vms []ref) (map[ref]*machine, error) 
 	machines := make(map[ref]*machine, len(vms))
 	for _, vm := range vms {
 		switch m := w.members[vm]; {
+		case m == nil: // A repeat of one that is gone.
 		case m.gone:
+			// Should it be asked about again, it gets a new filter and a new answer.
 			machines[vm] = nil
+			delete(w.members, vm)
+			w.departed++
 		case m.machine != nil && len(m.withheld) == 0:
 			m.machine = c.memory.remember(m.machine, sentAt)
 			machines[vm] = m.machine
@@ -123,17 +123,15 @@ func (c conn) enrol(vms []ref) {
 		w.members[vm].asked = now
 	}
 	isIdle := func(m *member) bool { return !m.asked.Equal(now) && (m.gone || now.Sub(m.asked) > memberIdle) }
-	idle := 0
+	idle := w.departed
 	for _, m := range w.members {
 		if isIdle(m) {
 			idle++
 		}
 	}
-	if idle >= minIdle && 2*idle > len(w.members) {
-		c.dropCollector()
-	}
-	if w.collector == (ref{}) {
+	if w.collector == (ref{}) || idle >= minIdle && 2*idle > len(w.members)+w.departed {
 		maps.DeleteFunc(w.members, func(_ ref, m *member) bool { return isIdle(m) })
+		c.dropCollector()
 	}
 }
 
@@ -143,7 +141,7 @@ func (c conn) dropCollector() {
 	if w.collector != (ref{}) {
 		c.discard(litter{object: w.collector})
 	}
-	w.collector, w.version = ref{}, ""
+	w.collector, w.version, w.departed = ref{}, "", 0
 	for _, m := range w.members {
 		*m = member{asked: m.asked}
 	}
@@ -165,7 +163,6 @@ func (c conn) stopWatching(ctx context.Context) error {
 func (c conn) sync(ctx context.Context) error {
 	w := &c.watch
 	if w.collector == (ref{}) {
-		generation := c.sessionState().generation
 		request := &types.CreatePropertyCollector{This: c.client.ServiceContent.PropertyCollector}
 		response, err := invoke(ctx, c, "CreatePropertyCollector", methods.CreatePropertyCollector, request)
 		if err != nil {
@@ -175,7 +172,7 @@ func (c conn) sync(ctx context.Context) error {
 			}
 			return err
 		}
-		w.collector, w.generation = response.Returnval, generation
+		w.collector = response.Returnval
 	}
 	err := c.addFilter(ctx)
 	midway := false
@@ -198,12 +195,19 @@ func (c conn) addFilter(ctx context.Context) error {
 			newcomers = append(newcomers, vm)
 		}
 	}
-	if len(newcomers) == 0 {
-		return nil
-	}
-	request := &types.CreateFilter{This: c.watch.collector, Spec: tolerantFilter(objectSpecs(newcomers), machineProperties)}
-	if _, err := invoke(ctx, c, "CreateFilter", methods.CreateFilter, request); err != nil {
-		return err
+	for len(newcomers) > 0 {
+		request := &types.CreateFilter{This: c.watch.collector, Spec: tolerantFilter(objectSpecs(newcomers), machineProperties)}
+		_, err := invoke(ctx, c, "CreateFilter", methods.CreateFilter, request)
+		if err == nil {
+			break
+		}
+		deleted := slices.IndexFunc(newcomers, func(vm ref) bool { return isMissing(err, vm) })
+		if deleted < 0 {
+			return err
+		}
+		m := c.watch.members[newcomers[deleted]]
+		m.filtered, m.gone = true, true
+		newcomers = slices.Delete(newcomers, deleted, deleted+1)
 	}
 	for _, vm := range newcomers {
 		c.watch.members[vm].filtered = true

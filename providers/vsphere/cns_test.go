@@ -1,0 +1,103 @@
+package vsphere_test
+
+import (
+	"net/http"
+	"strings"
+	"sync"
+	"testing"
+
+	"github.com/vmware/govmomi/vim25/types"
+
+	"github.com/attachkit/attachkit/backoff"
+	"github.com/attachkit/attachkit/internal/sim/vspheresim"
+	"github.com/attachkit/attachkit/providers/vsphere"
+	"github.com/attachkit/attachkit/volumes"
+)
+
+func TestCNSFaultsInsideASuccessfulTask(t *testing.T) {
+	for batched, tasks := range map[bool]int{false: 4, true: 1} {
+		simulate(t, vspheresim.Options{CNS: true, CNSBatches: batched}, &vsphere.Options{BatchCNSAttach: batched}, func(r rig) {
+			node, ids := r.sim.AddNode("n"), r.volumes("v", 4)
+			check(r, r.sim.DeleteVolume(ids[0]))
+			check(r, r.sim.SetLocked(ids[1], true))
+			got := r.attach(node, ids...)
+			wantFailure(r, got.Volumes[ids[0]], volumes.ErrVolumeNotFound, backoff.Permanent)
+			wantFailure(r, got.Volumes[ids[1]], volumes.ErrAttachedElsewhere, backoff.Conflict)
+			wantState(r, got, volumes.Attached, ids[2:]...)
+			r.wantOp("CnsAttachVolume", tasks)
+			r.wantOp("ReconfigVM_Task", 0)
+			r.wantOp("ServiceVersions", 1)
+		})
+	}
+}
+
+func TestCNSBatchRefusedByAnOlderVCenterIsSentSingly(t *testing.T) {
+	simulate(t, vspheresim.Options{CNS: true}, &vsphere.Options{BatchCNSAttach: true}, func(r rig) {
+		node, ids := r.sim.AddNode("n"), r.volumes("v", 3)
+		wantState(r, r.attach(node, ids...), volumes.Attached, ids...)
+		r.wantOp("CnsAttachVolume", 4)
+	})
+}
+
+func TestCNSOnAFullVM(t *testing.T) {
+	simulate(t, vspheresim.Options{CNS: true}, nil, func(r rig) {
+		node, v := populate(r, r.sim, 1, 59)[0].Node, r.sim.AddVolume("v")
+		wantFailure(r, r.attach(node, v).Volumes[v], volumes.ErrNodeFull, backoff.Blocked)
+		r.wantOp("CnsAttachVolume", 1)
+	})
+}
+
+func TestCNSInvalidStateIsRetriedSlowly(t *testing.T) {
+	simulate(t, vspheresim.Options{CNS: true}, nil, func(r rig) {
+		node, v := r.sim.AddNode("n"), r.sim.AddVolume("v")
+		r.troubleFirstTask(vspheresim.TaskFault{Fault: &types.InvalidState{}})
+		wantFailure(r, r.attach(node, v).Volumes[v], nil, backoff.Conflict)
+		r.wantOp("CnsAttachVolume", 1)
+	})
+}
+
+func TestFirstClassDiskNamedByPathIsDetachedThroughCNS(t *testing.T) {
+	simulate(t, vspheresim.Options{CNS: true}, nil, func(r rig) {
+		const path = "[ds1] kubevols/v.vmdk"
+		node, id := r.sim.AddNode("n"), r.sim.AddVolume("v")
+		got := r.attach(node, id, path)
+		if wantState(r, got, volumes.Attached, id, path); got.Volumes[id].DeleteWithNode {
+			r.Error("a CNS volume would be deleted with its node")
+		}
+		wantState(r, r.detach(node, path), volumes.Detached, path)
+		wantHolders(r, r.sim, id)
+		r.wantOp("CnsDetachVolume", 1)
+		r.wantOp("ReconfigVM_Task", 0)
+	})
+}
+
+// recorder notes the SOAP actions that pass through an owner's transport.
+type recorder struct {
+	http.RoundTripper
+	mu   sync.Mutex
+	seen map[string]bool
+}
+
+func (r *recorder) RoundTrip(request *http.Request) (*http.Response, error) {
+	namespace, _, _ := strings.Cut(request.Header.Get("SOAPAction"), "/")
+	r.mu.Lock()
+	r.seen[request.URL.Path+" "+namespace] = true
+	r.mu.Unlock()
+	return r.RoundTripper.RoundTrip(request)
+}
+
+func TestCNSUsesTheOwnersTransportAndItsOwnNamespace(t *testing.T) {
+	simulate(t, vspheresim.Options{CNS: true}, nil, func(r rig) {
+		transport := &recorder{RoundTripper: r.sim, seen: map[string]bool{}}
+		driver := must(vsphere.New([]vsphere.VCenter{connect("https://vcenter.test", transport)}, nil))
+		node, v := r.sim.AddNode("n"), r.sim.AddVolume("v")
+		result := must(newClient(r, driver).AttachOne(r.Context(), volumes.AttachRequest{Node: node, Volume: v}))
+		if !transport.seen["/vsanHealth urn:vsan"] || !transport.seen["/sdk urn:vsan"] {
+			r.Errorf("requests: %v", transport.seen)
+		}
+		published := driver.Info().PublishContext(result.Attachment)
+		if uuid := published["diskUUID"]; len(uuid) != 32 || !strings.HasPrefix(uuid, "6000c29") || published["type"] != "vSphere CNS Block Volume" {
+			r.Errorf("publish context: %v", published)
+		}
+	})
+}

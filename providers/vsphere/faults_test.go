@@ -1,0 +1,90 @@
+package vsphere
+
+import (
+	"crypto/tls"
+	"errors"
+	"io"
+	"net/url"
+	"strings"
+	"testing"
+
+	cnstypes "github.com/vmware/govmomi/cns/types"
+	"github.com/vmware/govmomi/vim25/types"
+
+	"github.com/attachkit/attachkit/backoff"
+	"github.com/attachkit/attachkit/volumes"
+)
+
+func causedBy(cause types.BaseMethodFault) types.MethodFault {
+	return types.MethodFault{FaultCause: &types.LocalizedMethodFault{Fault: cause}}
+}
+
+func TestFaultsOfAnAttach(t *testing.T) {
+	type faults = []types.BaseMethodFault
+	generic := &types.GenericVmConfigFault{}
+	generic.MethodFault = causedBy(&types.FileNotFound{})
+	for _, test := range []struct {
+		class  backoff.Class
+		kind   error
+		faults faults
+	}{
+		{backoff.Transient, nil, faults{
+			nil, &types.InvalidHostState{}, &types.InaccessibleDatastore{}, &types.SystemError{}, &types.DatabaseError{},
+			&types.RequestCanceled{}, &cnstypes.CnsFault{}, &types.ToolsUnavailable{}, &types.ManagedObjectNotFound{},
+		}},
+		{backoff.Transient, volumes.ErrUnconfirmed, faults{
+			&types.HostCommunication{}, &types.HostNotConnected{}, &types.HostNotReachable{}, &types.Timedout{},
+		}},
+		{backoff.Conflict, nil, faults{
+			&types.ConcurrentAccess{}, &types.TaskInProgress{}, &types.VAppTaskInProgress{}, &types.InvalidState{},
+			&types.InvalidPowerState{}, &types.QuestionPending{}, &types.MethodDisabled{}, &types.GenericVmConfigFault{},
+		}},
+		{backoff.Conflict, volumes.ErrAttachedElsewhere, faults{
+			&types.FileLocked{}, &types.ResourceInUse{}, &cnstypes.CnsFault{MethodFault: causedBy(&types.ResourceInUse{})},
+		}},
+		{backoff.Permanent, volumes.ErrVolumeNotFound, faults{
+			&types.FileNotFound{}, &types.NotFound{}, &cnstypes.CnsVolumeNotFoundFault{}, &types.InvalidDatastore{},
+			&types.InvalidDatastorePath{}, generic,
+		}},
+		{backoff.Permanent, volumes.ErrIncompatible, faults{
+			&types.InvalidDeviceSpec{}, &types.InvalidDeviceBacking{}, &types.InvalidController{}, &types.DeviceHotPlugNotSupported{},
+		}},
+		{backoff.Permanent, nil, faults{
+			&types.InvalidArgument{}, &types.InvalidProperty{}, &types.NotSupported{}, &types.MethodNotFound{}, &cnstypes.CnsNotRegisteredFault{},
+		}},
+		{backoff.Blocked, volumes.ErrNodeFull, faults{&types.TooManyDevices{}, &types.MissingController{}}},
+		{backoff.Blocked, nil, faults{
+			&types.NotAuthenticated{}, &types.InvalidLogin{}, &types.PasswordExpired{}, &types.NoPermission{},
+			&types.CannotAccessFile{}, &types.NoDiskSpace{},
+		}},
+	} {
+		for _, fault := range test.faults {
+			err := attachError(classify("op", faultError(&types.LocalizedMethodFault{Fault: fault, LocalizedMessage: "the reason"})))
+			if backoff.ClassOf(err) != test.class || !errors.Is(verdictOn(err).kind, test.kind) || test.kind != nil && !errors.Is(err, test.kind) {
+				t.Errorf("%T gave %q of class %q, want %v of class %q", fault, err, backoff.ClassOf(err), test.kind, test.class)
+			}
+			if !errors.Is(err, volumes.ErrAttachedElsewhere) && !strings.Contains(err.Error(), "the reason") {
+				t.Errorf("%T gave %q, without the server's message", fault, err)
+			}
+		}
+	}
+}
+
+func TestTransportErrors(t *testing.T) {
+	for class, errs := range map[backoff.Class][]error{
+		backoff.Throttled: {statusError("/sdk", "503 Service Unavailable"), statusError("/sdk", "429 Too Many Requests")},
+		backoff.Blocked:   {statusError("/sdk", "401 Unauthorized"), statusError("/sdk", "403 Forbidden")},
+		backoff.Transient: {statusError("/sdk", "502 Bad Gateway"), statusError("/sdk", "504"), statusError("/sdk", "408 Request Timeout"), io.EOF},
+		backoff.Permanent: {
+			statusError("/sdk", "404 Not Found"),
+			&url.Error{Op: "Post", Err: &tls.CertificateVerificationError{Err: errors.New("expired")}},
+		},
+	} {
+		for _, cause := range errs {
+			err := classify("op", cause)
+			if backoff.ClassOf(err) != class || !errors.Is(err, cause) || errors.Is(err, errNoSession) != (httpStatus(cause) == 401) {
+				t.Errorf("%v has class %q, want %q", cause, backoff.ClassOf(err), class)
+			}
+		}
+	}
+}
