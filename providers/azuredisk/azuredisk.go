@@ -1,0 +1,203 @@
+// Package azuredisk attaches Azure managed disks to virtual machines: those of
+// Uniform and Flexible scale sets, and standalone or availability-set ones.
+//
+// All of a VM's pending attaches and detaches go in one operation, and VMs run
+// in parallel under the client's caps. A node is a VM's resource ID, its
+// Kubernetes providerID, or, with [Options] NodeResourceGroup, its node name. A
+// volume is a disk's resource ID. Letter case never matters.
+package azuredisk
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/Azure/azure-sdk-for-go/sdk/azcore"
+	"github.com/Azure/azure-sdk-for-go/sdk/azcore/arm"
+
+	"github.com/attachkit/attachkit/batching"
+	"github.com/attachkit/attachkit/volumes"
+)
+
+const (
+	providerName = "azuredisk"
+	lunCount     = 64
+)
+
+// Options configure a [Driver]. The zero value reaches the public cloud.
+type Options struct {
+	_ struct{}
+	// ClientOptions choose the cloud, the transport and the like. They are
+	// copied, and the copy's retries and provider registration are turned off.
+	ClientOptions *arm.ClientOptions
+	// NodeResourceGroup is the ID of the group in which node names are looked up:
+	// "/subscriptions/{id}/resourceGroups/{name}". Its VMs are then reported by
+	// node name, as the Azure Disk CSI driver does.
+	NodeResourceGroup string
+	// Scope is what [volumes.Client.List] covers. The default is NodeResourceGroup.
+	Scope Scope
+	// ReservedLUNs are never given to a disk. Each is from 0 to 63.
+	ReservedLUNs []int
+	// DisableAction never tries attachDetachDataDisks. Every write is then a PUT or
+	// PATCH of the VM, as it otherwise is only where Azure refuses that action.
+	DisableAction bool
+}
+
+// Scope names the VMs to list, by the full IDs of what contains them.
+type Scope struct {
+	_              struct{}
+	ResourceGroups []string
+	// ScaleSets may be Uniform or Flexible. One that does not exist fails the list.
+	ScaleSets []string
+}
+
+// Caching is a disk's host caching mode.
+type Caching string
+
+// The caching modes. Ultra, Premium SSD v2 and shared disks, and those of
+// 4,096 GiB or more, take only CachingNone.
+const (
+	CachingNone      Caching = "None"
+	CachingReadOnly  Caching = "ReadOnly"
+	CachingReadWrite Caching = "ReadWrite"
+)
+
+// AttachOptions go in [volumes.AttachRequest] Options. They do not change a disk
+// that the VM already has.
+type AttachOptions struct {
+	_ struct{}
+	// Caching defaults to [CachingNone].
+	Caching Caching
+	// WriteAccelerator needs a VM size that has one, and a disk that is not shared.
+	WriteAccelerator bool
+}
+
+// Provider implements [volumes.AttachOptions].
+func (AttachOptions) Provider() string { return providerName }
+
+// Driver is the [volumes.Driver] for Azure. Give it to [volumes.New].
+type Driver struct {
+	clients    *clients
+	nodeGroup  groupRef // Zero if node names are not in use.
+	scope      []scopedGroup
+	reserved   lunSet
+	updateOnly bool
+
+	diskReads   *batching.Coalescer[diskRead, *disk]
+	directories *batching.Coalescer[*volumes.Gate, *directory]
+	timing      timing
+
+	// What the driver has learned. Forgetting any of it costs only calls.
+	directory    expiring[struct{}, *directory]
+	located      expiring[volumes.NodeKey, *machine] // Locate's read, for Apply to plan by.
+	scaleSets    expiring[volumes.NodeKey, string]   // Of VMs outside Uniform sets.
+	overwritten  expiring[volumes.NodeKey, version]
+	diskLimits   expiring[string, int]  // By VM size.
+	noAction     expiring[string, bool] // By shard.
+	listPages    expiring[string, int]  // By collection: at least how long its list is.
+	shortBudgets expiring[string, bool] // By limiter scope.
+	armBursts    expiring[string, int]  // By limiter scope, where larger than documented.
+}
+
+var _ volumes.Driver = (*Driver)(nil)
+
+// New returns a driver for any subscription that cred can reach. It does no I/O.
+// opts may be nil.
+func New(cred azcore.TokenCredential, opts *Options) (*Driver, error) {
+	if cred == nil {
+		return nil, errors.New("azuredisk: the credential is nil")
+	}
+	if opts == nil {
+		opts = &Options{}
+	}
+	d := &Driver{updateOnly: opts.DisableAction}
+	if err := d.configure(cred, opts); err != nil {
+		return nil, fmt.Errorf("azuredisk: %w", err)
+	}
+	merge := &batching.Options{Window: 10 * time.Millisecond, MaxInFlight: 8}
+	d.diskReads = batching.NewCoalescer(d.serveDiskReads, merge)
+	d.directories = batching.NewCoalescer(d.serveDirectories, merge)
+	return d, nil
+}
+
+func (d *Driver) configure(cred azcore.TokenCredential, opts *Options) (err error) {
+	if d.clients, err = newClients(cred, opts.ClientOptions); err != nil {
+		return fmt.Errorf("ClientOptions: %w", err)
+	}
+	scope := opts.Scope
+	if id := opts.NodeResourceGroup; id != "" {
+		if d.nodeGroup, err = parseGroup(id); err != nil {
+			return fmt.Errorf("NodeResourceGroup: %w", err)
+		}
+		if len(scope.ResourceGroups)+len(scope.ScaleSets) == 0 {
+			scope.ResourceGroups = []string{id}
+		}
+	}
+	if d.scope, err = parseScope(scope); err != nil {
+		return fmt.Errorf("Scope: %w", err) //nolint:staticcheck // It starts with a field's name.
+	}
+	for _, lun := range opts.ReservedLUNs {
+		if lun < 0 || lun >= lunCount {
+			return fmt.Errorf("ReservedLUNs: %d is not from 0 to %d", lun, lunCount-1)
+		}
+		d.reserved.add(int32(lun))
+	}
+	return nil
+}
+
+// Info implements [volumes.Driver].
+func (d *Driver) Info() volumes.DriverInfo {
+	return volumes.DriverInfo{
+		Name: providerName,
+		// Azure documents no cap. 128 writes at once fit ARM's burst of 200.
+		Caps:           volumes.Caps{PerGroup: 32, Overall: 128},
+		BatchesPerNode: 1,
+		Gather:         200 * time.Millisecond,
+		// A scale set may be listed ten times a minute.
+		PollInterval:   6 * time.Second,
+		PublishContext: func(a volumes.Attachment) map[string]string { return map[string]string{"LUN": a.Device} },
+	}
+}
+
+// Check implements [volumes.Driver].
+func (d *Driver) Check(intent volumes.Intent) error {
+	var problem string
+	switch options, ok := attachOptions(intent); {
+	case intent.Action == volumes.ActionDetach:
+		return nil
+	case !ok:
+		problem = fmt.Sprintf("attach options of type %T", intent.Options)
+	case intent.ReadOnly:
+		problem = "Azure cannot attach a disk read-only"
+	case intent.Force:
+		problem = "Azure cannot take a disk from its holder; detach it with Force first"
+	case options.Caching != CachingNone && options.Caching != CachingReadOnly && options.Caching != CachingReadWrite:
+		problem = fmt.Sprintf("caching mode %q is not None, ReadOnly or ReadWrite", options.Caching)
+	default:
+		return nil
+	}
+	return volumes.NewError(volumes.ErrUnsupported, problem, nil)
+}
+
+// attachOptions returns an intent's options, with their defaults.
+func attachOptions(intent volumes.Intent) (options AttachOptions, ok bool) {
+	switch given := intent.Options.(type) {
+	case nil:
+	case AttachOptions:
+		options = given
+	case *AttachOptions:
+		options = *given
+	default:
+		return options, false
+	}
+	if options.Caching == "" {
+		options.Caching = CachingNone
+	}
+	return options, true
+}
+
+// Release implements [volumes.Driver].
+func (d *Driver) Release(ctx context.Context, _ *volumes.Gate) error {
+	return errors.Join(d.diskReads.Wait(ctx), d.directories.Wait(ctx))
+}

@@ -1,0 +1,205 @@
+package azuredisk
+
+import (
+	"fmt"
+	"strings"
+	"unicode"
+
+	"github.com/attachkit/attachkit/volumes"
+)
+
+const (
+	computePath = "/providers/Microsoft.Compute/"
+	// namesShard holds the nodes that were given by name. Their keys are the
+	// names, which unlike IDs do not start with a slash.
+	namesShard = "names"
+	// flexSuffixLength is the length of the hexadecimal suffix in the name of a
+	// Flexible set's VM. Some are all digits; no instance ID is that long.
+	flexSuffixLength = 8
+	maxNameBytes     = 360
+)
+
+// The refs keep the letter case that they were parsed from; keys are lower case.
+
+type groupRef struct{ subscription, group string }
+
+func (g groupRef) id() string {
+	return "/subscriptions/" + g.subscription + "/resourceGroups/" + g.group
+}
+
+func (g groupRef) is(other groupRef) bool {
+	return strings.EqualFold(g.subscription, other.subscription) && strings.EqualFold(g.group, other.group)
+}
+
+func (g groupRef) scaleSetID(name string) string {
+	return g.id() + computePath + "virtualMachineScaleSets/" + name
+}
+
+// vmRef addresses a VM. In a Uniform scale set, name is the instance ID.
+type vmRef struct {
+	groupRef
+	uniformSet, name string
+}
+
+func (v vmRef) uniform() bool { return v.uniformSet != "" }
+
+// collection returns the ID of the list that the VM is in.
+func (v vmRef) collection() string {
+	if v.uniform() {
+		return v.scaleSetID(v.uniformSet) + "/virtualMachines"
+	}
+	return v.groupRef.id() + computePath + "virtualMachines"
+}
+
+func (v vmRef) id() string           { return v.collection() + "/" + v.name }
+func (v vmRef) key() volumes.NodeKey { return volumes.NodeKey(strings.ToLower(v.id())) }
+func (v vmRef) shard() string        { return strings.ToLower(v.collection()) }
+func (v vmRef) scaleSetKey() string  { return strings.ToLower(v.scaleSetID(v.uniformSet)) }
+
+// resourceName is the VM's name in its resource group.
+func (v vmRef) resourceName() string {
+	if v.uniform() {
+		return v.uniformSet + "_" + v.name
+	}
+	return v.name
+}
+
+// mayBe compares by resource name, because a disk's managedBy does not say which
+// kind of scale set its holder is in.
+func (v vmRef) mayBe(other vmRef) bool {
+	return v.is(other.groupRef) && strings.EqualFold(v.resourceName(), other.resourceName())
+}
+
+type diskRef struct {
+	groupRef
+	name string
+}
+
+// segments walks a resource ID. Once a step fails, all later ones do.
+type segments struct {
+	rest   string
+	failed bool
+}
+
+func (s *segments) next() string {
+	part, rest, _ := strings.Cut(s.rest, "/")
+	s.rest = rest
+	return part
+}
+
+// at reports whether keyword comes next.
+func (s *segments) at(keyword string) bool {
+	part, _, _ := strings.Cut(s.rest, "/")
+	return strings.EqualFold(part, keyword)
+}
+
+// named consumes a keyword and returns the name after it.
+func (s *segments) named(keyword string) string {
+	found, name := s.next(), s.next()
+	s.failed = s.failed || !strings.EqualFold(found, keyword) || !validName(name)
+	return name
+}
+
+func (s *segments) done() bool { return !s.failed && s.rest == "" }
+
+func walkGroup(id string) (segments, groupRef) {
+	s := segments{rest: strings.TrimPrefix(id, "/")}
+	group := groupRef{s.named("subscriptions"), s.named("resourceGroups")}
+	return s, group
+}
+
+func walkCompute(id string) (segments, groupRef) {
+	s, group := walkGroup(id)
+	if !strings.EqualFold(s.named("providers"), "Microsoft.Compute") {
+		s.failed = true
+	}
+	return s, group
+}
+
+// validName admits what Azure does in a resource group's name, which is the most
+// liberal kind. None of it means anything in a path, a query or a filter.
+func validName(name string) bool {
+	for _, r := range name {
+		ascii := 'a' <= r && r <= 'z' || '0' <= r && r <= '9' || r == '-' || r == '_' || r == '.' || r == '(' || r == ')'
+		if !ascii && !unicode.IsLetter(r) && !unicode.IsDigit(r) {
+			return false
+		}
+	}
+	return name != "" && len(name) <= maxNameBytes && !strings.HasSuffix(name, ".")
+}
+
+func allDigits(text string) bool { return text != "" && strings.Trim(text, "0123456789") == "" }
+
+func parseGroup(id string) (groupRef, error) {
+	s, group := walkGroup(strings.TrimSpace(id))
+	if !s.done() {
+		return groupRef{}, fmt.Errorf("%q is not of the form /subscriptions/{id}/resourceGroups/{name}", id)
+	}
+	return group, nil
+}
+
+func parseScaleSet(id string) (group groupRef, name string, ok bool) {
+	s, group := walkCompute(id)
+	name = s.named("virtualMachineScaleSets")
+	return group, name, s.done()
+}
+
+// parseVM reads a VM's ID, or the form that a disk's managedBy has.
+func parseVM(id string) (vmRef, bool) {
+	s, group := walkCompute(id)
+	var set string
+	if s.at("virtualMachineScaleSets") {
+		set = s.named("virtualMachineScaleSets")
+	}
+	ref := vmRef{groupRef: group, name: s.named("virtualMachines")}
+	if set == "" || !s.done() {
+		return ref, s.done()
+	}
+	instance := ref.name
+	if i := strings.LastIndexByte(ref.name, '_'); i >= 0 && strings.EqualFold(ref.name[:i], set) && len(ref.name[i+1:]) != flexSuffixLength {
+		instance = ref.name[i+1:]
+	}
+	if allDigits(instance) {
+		ref.uniformSet, ref.name = set, strings.TrimLeft(instance[:len(instance)-1], "0")+instance[len(instance)-1:]
+	}
+	return ref, true
+}
+
+func parseDisk(id string) (diskRef, bool) {
+	s, group := walkCompute(id)
+	ref := diskRef{group, s.named("disks")}
+	return ref, s.done()
+}
+
+// ParseNode implements [volumes.Driver].
+func (d *Driver) ParseNode(id volumes.NodeID) (volumes.NodeRef, error) {
+	text := strings.ToLower(string(id))
+	if ref, ok := parseVM(strings.TrimPrefix(text, "azure://")); ok {
+		shard := ref.shard()
+		return volumes.NodeRef{Key: volumes.NodeKey(shard + "/" + ref.name), Shard: shard}, nil
+	}
+	problem := "want a VM's resource ID, its providerID or a node name"
+	if validName(text) {
+		if d.nodeGroup != (groupRef{}) {
+			return volumes.NodeRef{Key: volumes.NodeKey(text), Shard: namesShard}, nil
+		}
+		problem = "a node name needs azuredisk.Options.NodeResourceGroup"
+	}
+	return volumes.NodeRef{}, volumes.NewError(volumes.ErrInvalidID, problem, nil)
+}
+
+// ParseVolume implements [volumes.Driver].
+func (d *Driver) ParseVolume(_ volumes.NodeKey, id volumes.VolumeID) (volumes.VolumeKey, error) {
+	key := strings.ToLower(string(id))
+	if _, ok := parseDisk(key); !ok {
+		const want = "want /subscriptions/{id}/resourceGroups/{name}/providers/Microsoft.Compute/disks/{name}"
+		return "", volumes.NewError(volumes.ErrInvalidID, want, nil)
+	}
+	if key[0] != '/' {
+		key = "/" + key
+	}
+	return volumes.VolumeKey(strings.TrimSuffix(key, "/")), nil
+}
+
+// diskKey is the key of an ID that came from Azure.
+func diskKey(id string) volumes.VolumeKey { return volumes.VolumeKey(strings.ToLower(id)) }

@@ -1,0 +1,163 @@
+package azuredisk
+
+import (
+	"context"
+	"slices"
+	"time"
+
+	"github.com/attachkit/attachkit/backoff"
+	"github.com/attachkit/attachkit/volumes"
+)
+
+const (
+	noActionMemory  = time.Hour
+	diskLimitMemory = time.Hour
+)
+
+// remedies is what an attempt's refusals have changed about its next write.
+type remedies struct {
+	// useUpdate avoids the action; actionRefused says that this attempt found out.
+	useUpdate, actionRefused bool
+	// forceRefused makes a forced detach wait for an update like any other change.
+	forceRefused bool
+	// finishDetaches asks for a write that completes detaches left unfinished.
+	// There is at most one, after which finishedDetaches is set.
+	finishDetaches, finishedDetaches bool
+	// reread says that the disks were read again after a refusal.
+	reread bool
+	// deletedDisks are in the VM's goal and do not exist. An update must omit them.
+	deletedDisks map[volumes.VolumeKey]bool
+	// window bounds the changes in a write while a refusal's culprit is sought.
+	// Zero is no bound.
+	window       int
+	foundCulprit bool
+	// fullError and lastRefusal are kept as the causes of later verdicts.
+	fullError, lastRefusal error
+}
+
+// accepted notes what follows from Azure's taking a write.
+func (a *attempt) accepted(w *write) {
+	a.noteWrite(w.vm)
+	for _, c := range w.changes {
+		a.flagged[c.Volume] = c.Action == volumes.ActionDetach && w.vm.entry(c.Volume) != nil
+	}
+	if a.actionRefused {
+		a.noAction.put(a.ref.shard(), true, noActionMemory)
+	}
+	if a.finishDetaches {
+		a.finishDetaches, a.finishedDetaches = false, true
+	}
+	if a.foundCulprit {
+		a.window, a.foundCulprit = 0, false
+	}
+	// An operation takes long enough for another VM to claim a disk that waits.
+	clear(a.vetted)
+}
+
+// refused decides what follows a write that failed. It returns the read to plan
+// the next one from, or the error that ends the attempt.
+func (a *attempt) refused(ctx context.Context, w *write, err error) (*machine, error) {
+	e := asAzure(err)
+	switch limit, stated := e.limit(); {
+	case e.reason == final:
+		if e.scope == a.ref.writeRequest(w.update).subscriptionScope() {
+			a.batch.NarrowOverall()
+		}
+		return nil, err
+	case e.reason == actionRefused && !w.update:
+		a.useUpdate, a.actionRefused = true, true
+		return w.vm, nil
+	case e.reason == full && stated && len(w.vm.dataDisks)+len(w.luns) > limit && !a.knowsLimit(w.vm, limit):
+		a.diskLimits.put(w.vm.size, limit, diskLimitMemory)
+		a.fullError = err
+		return w.vm, nil
+	}
+
+	// A refusal proves nothing if the VM has changed since the write was planned.
+	vm, readErr := a.look(ctx)
+	if readErr != nil {
+		return nil, readErr
+	}
+	if a.forceRefused = true; vm.etag != w.vm.etag || vm.updating() || vm.deleting() {
+		return vm, nil
+	}
+	switch e.reason {
+	case busy:
+		// The VM is idle, so it is the scale set that has no room.
+		a.batch.NarrowGroup()
+		return nil, err
+	case unfinishedDetach:
+		if a.finishDetaches || a.finishedDetaches {
+			return nil, err
+		}
+		a.finishDetaches = true
+		return vm, nil
+	case notFound, heldElsewhere:
+		if !a.reread {
+			a.rereadDisks(ctx, vm, err)
+			return vm, nil
+		}
+	case full, rejected, leaving:
+	default:
+		return nil, err
+	}
+	if len(w.changes) == 0 {
+		return nil, err
+	}
+	a.isolate(w, err)
+	return vm, nil
+}
+
+func (a *attempt) knowsLimit(vm *machine, limit int) bool {
+	known, ok := a.diskLimits.get(vm.size)
+	return ok && known == limit
+}
+
+// rereadDisks lets the disks themselves say which is missing or held.
+func (a *attempt) rereadDisks(ctx context.Context, vm *machine, refusal error) {
+	a.reread, a.lastRefusal = true, refusal
+	clear(a.vetted)
+	if asAzure(refusal).reason != notFound {
+		return
+	}
+	var listed []volumes.VolumeKey
+	for _, d := range vm.dataDisks {
+		if _, ok := parseDisk(managedID(d)); ok {
+			listed = append(listed, diskKey(managedID(d)))
+		}
+	}
+	a.deletedDisks = map[volumes.VolumeKey]bool{}
+	for key, read := range a.shareDiskReads(ctx, listed) {
+		if read.Err == nil && read.Value == nil {
+			a.deletedDisks[key], a.useUpdate = true, true
+		}
+	}
+}
+
+// isolate fails the changes that a refusal names. If it names none, later writes
+// carry half as many, until the culprit stands alone.
+func (a *attempt) isolate(w *write, refusal error) {
+	e := asAzure(refusal)
+	culprits := slices.DeleteFunc(slices.Clone(w.changes), func(c *volumes.Change) bool { return !e.blames(c.Volume) })
+	switch {
+	case len(culprits) > 0:
+	case len(w.changes) == 1:
+		culprits, a.foundCulprit = w.changes, true
+	default:
+		a.window = (len(w.changes) + 1) / 2
+	}
+	for _, c := range culprits {
+		switch {
+		case c.Action == volumes.ActionDetach:
+			c.Fail(refusal)
+		case e.reason == full:
+			c.Fail(volumes.NewError(volumes.ErrNodeFull, "", refusal))
+		case e.reason == heldElsewhere && !c.Shared:
+			c.Fail(&volumes.HeldError{Cause: refusal})
+		case e.reason == leaving && e.blames(c.Volume):
+			c.Fail(backoff.Mark(volumes.NewError(volumes.ErrVolumeNotFound, "the disk is being deleted", refusal), backoff.Permanent))
+		default:
+			c.Fail(refusal)
+		}
+	}
+}

@@ -1,0 +1,123 @@
+package azuredisk
+
+import (
+	"context"
+	"net/http"
+	"slices"
+
+	"github.com/Azure/azure-sdk-for-go/sdk/resourcemanager/compute/armcompute/v9"
+
+	"github.com/attachkit/attachkit/volumes"
+)
+
+// send makes a write. It uses the SDK for the first request only: the SDK's
+// poller would add a request, and its result for the action is empty.
+func (a *attempt) send(ctx context.Context, w *write) (op *operation, err error) {
+	if w.update && w.vm.etag == "" {
+		const text = "the VM has no etag, so an update could drop another writer's disk"
+		return nil, volumes.NewError(volumes.ErrUnsupported, text, nil)
+	}
+	r := a.ref.writeRequest(w.update)
+	err = a.gate.Write(ctx, a.call(r), w.changes, func(ctx context.Context, open []*volumes.Change) error {
+		w.changes = open
+		call := a.action(w)
+		if w.update {
+			call = a.update(w)
+		}
+		reply, err := a.exchange(ctx, r, call) //nolint:bodyclose // The SDK has read and closed it.
+		if reply == nil || reply.StatusCode >= http.StatusMultipleChoices {
+			return err
+		}
+		// Azure took the write, whatever the SDK made of its reply.
+		op = a.newOperation(w, reply)
+		return nil
+	})
+	return op, err
+}
+
+func detachOption(c *volumes.Change) *armcompute.DiskDetachOptionTypes {
+	if c.Force {
+		return new(armcompute.DiskDetachOptionTypesForceDetach)
+	}
+	return nil
+}
+
+// newEntry returns a new disk's place in the goal. Caching and deleteOption are
+// always stated, since their defaults vary and Delete would destroy the disk.
+func (a *attempt) newEntry(w *write, c *volumes.Change) *armcompute.DataDisk {
+	d := a.vetted[c.Volume]
+	options, _ := attachOptions(c.Intent)
+	entry := &armcompute.DataDisk{
+		Lun:                     new(w.luns[c.Volume]),
+		CreateOption:            new(armcompute.DiskCreateOptionTypesAttach),
+		Caching:                 new(armcompute.CachingTypes(options.Caching)),
+		DeleteOption:            new(armcompute.DiskDeleteOptionTypesDetach),
+		WriteAcceleratorEnabled: new(options.WriteAccelerator),
+		ManagedDisk:             &armcompute.ManagedDiskParameters{ID: &d.id},
+	}
+	if d.encryptionSet != "" {
+		entry.ManagedDisk.DiskEncryptionSet = &armcompute.DiskEncryptionSetParameters{ID: &d.encryptionSet}
+	}
+	return entry
+}
+
+// action states only the difference, so other writers' disks are safe.
+func (a *attempt) action(w *write) sdkCall {
+	var body armcompute.AttachDetachDataDisksRequest
+	for _, c := range w.changes {
+		if c.Action == volumes.ActionDetach {
+			body.DataDisksToDetach = append(body.DataDisksToDetach, &armcompute.DataDisksToDetach{
+				DiskID: w.vm.entry(c.Volume).ManagedDisk.ID, DetachOption: detachOption(c),
+			})
+			continue
+		}
+		e := a.newEntry(w, c)
+		body.DataDisksToAttach = append(body.DataDisksToAttach, &armcompute.DataDisksToAttach{
+			DiskID: e.ManagedDisk.ID, DiskEncryptionSet: e.ManagedDisk.DiskEncryptionSet, Lun: e.Lun,
+			Caching: e.Caching, DeleteOption: e.DeleteOption, WriteAcceleratorEnabled: e.WriteAcceleratorEnabled,
+		})
+	}
+	ref := a.ref
+	return func(ctx context.Context, f *armcompute.ClientFactory) (err error) {
+		if ref.uniform() {
+			_, err = f.NewVirtualMachineScaleSetVMsClient().BeginAttachDetachDataDisks(ctx, ref.group, ref.uniformSet, ref.name, body, nil)
+		} else {
+			_, err = f.NewVirtualMachinesClient().BeginAttachDetachDataDisks(ctx, ref.group, ref.name, body, nil)
+		}
+		return err
+	}
+}
+
+// update states every disk, since one left out is detached. If-Match makes Azure
+// refuse it if anyone has written since the read.
+func (a *attempt) update(w *write) sdkCall {
+	storage := &armcompute.StorageProfile{DataDisks: []*armcompute.DataDisk{}}
+	for _, old := range w.vm.dataDisks {
+		entry, key := *old, diskKey(managedID(old))
+		detaches := func(c *volumes.Change) bool { return c.Volume == key && c.Action == volumes.ActionDetach }
+		if i := slices.IndexFunc(w.changes, detaches); i >= 0 {
+			entry.ToBeDetached, entry.DetachOption = new(true), detachOption(w.changes[i])
+		}
+		if !a.deletedDisks[key] {
+			storage.DataDisks = append(storage.DataDisks, &entry)
+		}
+	}
+	for _, c := range w.changes {
+		if _, added := w.luns[c.Volume]; added {
+			storage.DataDisks = append(storage.DataDisks, a.newEntry(w, c))
+		}
+	}
+	ref, etag := a.ref, &w.vm.etag
+	return func(ctx context.Context, f *armcompute.ClientFactory) (err error) {
+		if ref.uniform() {
+			body := armcompute.VirtualMachineScaleSetVM{Properties: &armcompute.VirtualMachineScaleSetVMProperties{StorageProfile: storage}}
+			_, err = f.NewVirtualMachineScaleSetVMsClient().BeginUpdate(ctx, ref.group, ref.uniformSet, ref.name, body,
+				&armcompute.VirtualMachineScaleSetVMsClientBeginUpdateOptions{IfMatch: etag})
+		} else {
+			body := armcompute.VirtualMachineUpdate{Properties: &armcompute.VirtualMachineProperties{StorageProfile: storage}}
+			_, err = f.NewVirtualMachinesClient().BeginUpdate(ctx, ref.group, ref.name, body,
+				&armcompute.VirtualMachinesClientBeginUpdateOptions{IfMatch: etag})
+		}
+		return err
+	}
+}
