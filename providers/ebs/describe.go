@@ -1,0 +1,218 @@
+package ebs
+
+import (
+	"context"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/aws/aws-sdk-go-v2/aws"
+	"github.com/aws/aws-sdk-go-v2/service/ec2"
+
+	"github.com/attachkit/attachkit/backoff"
+	"github.com/attachkit/attachkit/volumes"
+)
+
+// Describe implements [volumes.Driver]. A volume that its instance lists as
+// attached costs nothing more. Any other answer is checked with DescribeVolumes.
+func (d *Driver) Describe(ctx context.Context, gate *volumes.Gate, queries []volumes.NodeQuery) ([]volumes.NodeView, error) {
+	ids := make([]string, len(queries))
+	for n, query := range queries {
+		ids[n] = string(query.Node)
+	}
+	sent := time.Now()
+	found, failed := d.readInstances(ctx, gate, ids)
+
+	views := make([]volumes.NodeView, len(queries))
+	var doubts []*doubt
+	for n, id := range ids {
+		if err := failed[id]; err != nil {
+			views[n] = volumes.NodeView{Key: queries[n].Node, Err: err}
+		} else if doubt := d.fillView(&views[n], id, found[id], queries[n].Volumes, sent); doubt != nil {
+			doubts = append(doubts, doubt)
+		}
+	}
+	d.resolveDoubts(ctx, gate, doubts)
+	return views, nil
+}
+
+// List implements [volumes.Driver]. It covers [Options] Scope, and leaves out
+// terminated instances.
+func (d *Driver) List(ctx context.Context, gate *volumes.Gate) ([]volumes.NodeView, error) {
+	sent := time.Now()
+	found, err := d.fetchInstances(ctx, gate, ec2.DescribeInstancesInput{
+		Filters: d.settings.listFilters, MaxResults: aws.Int32(maxPageSize),
+	})
+	maps.DeleteFunc(found, func(id string, i *instance) bool { return id == "" || i.nodeState() == volumes.NodeGone })
+
+	views := make([]volumes.NodeView, len(found))
+	var doubts []*doubt
+	for n, id := range slices.Sorted(maps.Keys(found)) {
+		d.directory.record(id, found[id])
+		if doubt := d.fillView(&views[n], id, found[id], nil, sent); doubt != nil {
+			doubts = append(doubts, doubt)
+		}
+	}
+	d.resolveDoubts(ctx, gate, doubts)
+	return views, err
+}
+
+// doubt is a node whose view needs the word of the volumes' side.
+type doubt struct {
+	id       string
+	instance *instance
+	view     *volumes.NodeView
+	// volumes are those that the instance's side cannot answer for alone.
+	volumes map[string]*volumeDoubt
+}
+
+type volumeDoubt struct {
+	// write is this driver's own, if it was recent enough for reads to miss it.
+	write recentWrite
+	// absences counts the volume-side reads in a row that did not show it.
+	absences int
+}
+
+// fillView builds a view from the instance's side, read at the given time. It
+// returns nil if that is enough.
+func (d *Driver) fillView(view *volumes.NodeView, id string, i *instance, asked []volumes.VolumeKey, sent time.Time) *doubt {
+	*view = d.view(id, i)
+	if i != nil {
+		view.Disks = make([]volumes.Disk, len(i.attachments))
+		for n := range i.attachments {
+			view.Disks[n] = i.disk(&i.attachments[n])
+		}
+	}
+	var doubted map[string]*volumeDoubt
+	add := func(volumeID string, write recentWrite) {
+		if doubted == nil {
+			doubted = map[string]*volumeDoubt{}
+		}
+		doubted[volumeID] = &volumeDoubt{write: write}
+	}
+	for _, key := range asked {
+		if i.attachmentOf(string(key)).state() != volumes.Attached {
+			add(string(key), recentWrite{})
+		}
+	}
+	for volumeID, write := range d.ledger.recentWrites(id) {
+		state := i.attachmentOf(volumeID).state()
+		contrary := write.attached && state != volumes.Attached || !write.attached && state != volumes.Detached
+		if sent.Before(write.shownBy) && (contrary || doubted[volumeID] != nil) {
+			add(volumeID, write)
+		}
+	}
+	if i != nil && doubted == nil {
+		return nil
+	}
+	return &doubt{id: id, instance: i, view: view, volumes: doubted}
+}
+
+// resolveDoubts reads the volumes attached to the doubted nodes. One read is
+// enough unless it disagrees with the instance's side or with our own write.
+func (d *Driver) resolveDoubts(ctx context.Context, gate *volumes.Gate, doubts []*doubt) {
+	var pause time.Duration
+	for len(doubts) > 0 {
+		ids := make([]string, len(doubts))
+		for n, doubt := range doubts {
+			ids[n] = doubt.id
+		}
+		sent := time.Now()
+		found, failed := d.readVolumes(ctx, gate, byInstance, ids)
+		attached := map[string][]attachment{}
+		for _, id := range slices.Sorted(maps.Keys(found)) {
+			for _, a := range found[id].attachments {
+				attached[a.instance] = append(attached[a.instance], a)
+			}
+		}
+		doubts = slices.DeleteFunc(doubts, func(doubt *doubt) bool {
+			if err := failed[doubt.id]; err != nil {
+				doubt.fail(err)
+				return true
+			}
+			return doubt.weigh(attached[doubt.id], sent)
+		})
+		if len(doubts) > 0 {
+			_ = backoff.Sleep(ctx, pause) // If ctx has ended, the next read says so.
+			pause = min(max(2*pause, firstRereadPause), time.Second)
+		}
+	}
+}
+
+var errNotListedYet = problem(backoff.Transient, "EC2 does not list the instance, but shows its root volume attached")
+
+// weigh rebuilds the view with a read of the volumes' side, and reports whether
+// it is final.
+func (d *doubt) weigh(attached []attachment, sent time.Time) (final bool) {
+	if d.instance == nil && slices.ContainsFunc(attached, func(a attachment) bool {
+		return a.state() == volumes.Attached && d.instance.bootsFrom(&a)
+	}) {
+		d.fail(errNotListedYet)
+		return true
+	}
+	shown := map[string]*attachment{}
+	if d.instance != nil {
+		for n, a := range d.instance.attachments {
+			shown[a.volume] = &d.instance.attachments[n]
+		}
+	}
+	for n, a := range attached {
+		shown[a.volume] = later(shown[a.volume], &attached[n])
+	}
+
+	final = true
+	for id, v := range d.volumes {
+		v.absences++
+		if findVolume(attached, id) != nil {
+			v.absences = 0
+		}
+		weDetached := !v.write.attached && !v.write.shownBy.IsZero()
+		if v.absences > 0 && shown[id] != nil && (shown[id].state() == volumes.Detaching || weDetached) {
+			// The instance's side is probably behind. One read cannot overrule it.
+			if v.absences == 1 {
+				final = false
+				continue
+			}
+			delete(shown, id)
+		}
+		contrary := v.write.attached != (shown[id] != nil)
+		if contrary && sent.Before(v.write.shownBy) && d.view.State != volumes.NodeGone {
+			final = false
+		}
+	}
+
+	d.view.Disks = d.view.Disks[:0]
+	for _, id := range slices.Sorted(maps.Keys(shown)) {
+		d.view.Disks = append(d.view.Disks, d.instance.disk(shown[id]))
+	}
+	return final
+}
+
+// later picks the fresher of the two sides' entries for one volume: the newer
+// attachment, or else the one that is further along. ofInstance may be nil.
+func later(ofInstance, ofVolume *attachment) *attachment {
+	switch {
+	case ofInstance == nil || ofVolume.state() == volumes.Unknown:
+		return ofVolume
+	case ofInstance.device != ofVolume.device && ofInstance.began.After(ofVolume.began):
+		return ofInstance
+	case ofInstance.device == ofVolume.device && !ofInstance.began.Before(ofVolume.began) && ofInstance.state() > ofVolume.state():
+		return ofInstance
+	default:
+		return ofVolume
+	}
+}
+
+// fail leaves in the view only what one read can vouch for.
+func (d *doubt) fail(err error) {
+	if d.instance == nil {
+		*d.view = volumes.NodeView{Key: d.view.Key, Err: err}
+		return
+	}
+	for _, id := range slices.Sorted(maps.Keys(d.volumes)) {
+		key := volumes.VolumeKey(id)
+		if !slices.ContainsFunc(d.view.Disks, func(disk volumes.Disk) bool { return disk.Key == key }) {
+			d.view.Disks = append(d.view.Disks, volumes.Disk{Key: key, Err: err})
+		}
+	}
+}

@@ -1,0 +1,78 @@
+package ebs
+
+import (
+	"fmt"
+	"strings"
+
+	"github.com/attachkit/attachkit/volumes"
+)
+
+// ParseNode implements [volumes.Driver]. It accepts "i-0123456789abcdef0" and the
+// providerIDs "aws:///us-east-1a/i-..." and "aws:////i-...". A zone of another
+// region is refused, since the instance would otherwise read as gone.
+func (d *Driver) ParseNode(id volumes.NodeID) (volumes.NodeRef, error) {
+	key, zone, err := d.parse(string(id), "i-", "an EC2 instance")
+	if err != nil {
+		return volumes.NodeRef{}, err
+	}
+	if zone != "" {
+		d.directory.hintZone(key, zone)
+	}
+	return volumes.NodeRef{Key: volumes.NodeKey(key)}, nil
+}
+
+// ParseVolume implements [volumes.Driver]. It accepts "vol-0123456789abcdef0" and
+// the in-tree forms "aws://us-east-1a/vol-..." and "aws:///vol-...".
+func (d *Driver) ParseVolume(_ volumes.NodeKey, id volumes.VolumeID) (volumes.VolumeKey, error) {
+	key, _, err := d.parse(string(id), "vol-", "an EBS volume")
+	return volumes.VolumeKey(key), err
+}
+
+// parse lets nothing but the prefix and hex digits into a key, so that a key is
+// safe as a filter value.
+func (d *Driver) parse(id, prefix, what string) (key, zone string, err error) {
+	if isID(id, prefix) {
+		return id, "", nil
+	}
+	key = strings.ToLower(id)
+	if path, ok := strings.CutPrefix(key, "aws://"); ok {
+		key = strings.Trim(path, "/")
+		if before, after, ok := strings.Cut(key, "/"); ok {
+			zone, key = before, after
+		}
+	}
+	switch region := regionOf(zone); {
+	case !isID(key, prefix) || strings.ContainsFunc(zone, notInZoneName):
+		text := fmt.Sprintf("%.80q is not %s: want %s and 8 or 17 hex digits, alone or in an aws:// URL", id, what, prefix)
+		return "", "", volumes.NewError(volumes.ErrInvalidID, text, nil)
+	case region != "" && regionOf(d.region) != "" && region != regionOf(d.region):
+		text := fmt.Sprintf("%s is in region %s, and the EC2 client is for %s", key, region, d.region)
+		return "", "", volumes.NewError(volumes.ErrInvalidID, text, nil)
+	}
+	return key, zone, nil
+}
+
+func isID(id, prefix string) bool {
+	digits, ok := strings.CutPrefix(id, prefix)
+	if !ok || len(digits) != 8 && len(digits) != 17 {
+		return false
+	}
+	for i := range len(digits) {
+		if c := digits[i]; (c < '0' || c > '9') && (c < 'a' || c > 'f') {
+			return false
+		}
+	}
+	return true
+}
+
+func notInZoneName(r rune) bool { return r != '-' && (r < '0' || r > '9') && (r < 'a' || r > 'z') }
+
+// regionOf returns "us-west-2" for "us-west-2a" and "us-west-2-lax-1a", and ""
+// for a name of another shape, such as the zone ID "usw2-az1".
+func regionOf(zone string) string {
+	start := strings.IndexAny(zone, "0123456789")
+	if start < 1 || zone[start-1] != '-' || strings.Count(zone[:start], "-") < 2 {
+		return ""
+	}
+	return zone[:len(zone)-len(strings.TrimLeft(zone[start:], "0123456789"))]
+}

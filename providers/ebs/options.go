@@ -1,0 +1,174 @@
+package ebs
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/aws/aws-sdk-go-v2/service/ec2/types"
+
+	"github.com/attachkit/attachkit/backoff"
+	"github.com/attachkit/attachkit/volumes"
+)
+
+// Options tune a [Driver]. The zero value of each field means its default.
+type Options struct {
+	_ struct{}
+	// Scope is what List covers. The default is every instance in the region.
+	Scope Scope
+
+	// ReadQuota is the token bucket of each describe call. The default is EC2's:
+	// a burst of 100, and 20 a second.
+	ReadQuota backoff.Bucket
+	// WriteQuota is the bucket of AttachVolume, and that of DetachVolume. The
+	// default is EC2's: a burst of 50, and 5 a second.
+	WriteQuota backoff.Bucket
+	// SharedQuotas makes the two describes draw on one bucket, and the two writes
+	// on one.
+	SharedQuotas bool
+
+	// PollInterval is the time between the first polls of a write; it stretches
+	// to 2 s as the write ages. By default the polls are placed for EC2, whose
+	// writes take 1 to 4 s. Set a short one for an emulator that is quicker.
+	PollInterval time.Duration
+	// MaxReadLag is how long EC2's reads are allowed to contradict a write, or to
+	// miss a new instance or volume, before they are believed. The default is 5 s.
+	MaxReadLag time.Duration
+	// StuckAfter is how long a volume may stay "attaching" before it is detached
+	// and tried under another device name. The default is 90 s.
+	StuckAfter time.Duration
+}
+
+// Scope selects the instances that match all of its tags and filters.
+type Scope struct {
+	_ struct{}
+	// Tags are matched exactly. An empty value matches any value of that key.
+	Tags map[string]string
+	// Filters are DescribeInstances filters, such as "vpc-id", each with the values
+	// that it accepts. EC2 treats * and ? in them as wildcards.
+	Filters map[string][]string
+}
+
+// AttachOptions are the EBS settings of one [volumes.AttachRequest].
+type AttachOptions struct {
+	_ struct{}
+	// Device is the device name to attach under, such as "/dev/sdf". By default
+	// the driver picks one, and can then also recover from a clash.
+	Device string
+	// CardIndex is the EBS card to use, on instance types that have several.
+	CardIndex int32
+}
+
+// Provider implements [volumes.AttachOptions].
+func (AttachOptions) Provider() string { return providerName }
+
+func attachOptions(intent volumes.Intent) (AttachOptions, error) {
+	var opts AttachOptions
+	var problem string
+	switch given := intent.Options.(type) {
+	case nil:
+	case AttachOptions:
+		opts = given
+	case *AttachOptions:
+		opts = *cmp.Or(given, &opts)
+	default:
+		problem = fmt.Sprintf("%T is not ebs.AttachOptions", given)
+	}
+	switch {
+	case opts.Device != "" && !isDataDevice(opts.Device):
+		problem = fmt.Sprintf("%q is not a device name for a data volume, such as /dev/sdf or /dev/xvdba", opts.Device)
+	case opts.CardIndex < 0:
+		problem = fmt.Sprintf("CardIndex %d is negative", opts.CardIndex)
+	}
+	if problem != "" {
+		return opts, volumes.NewError(volumes.ErrUnsupported, problem, nil)
+	}
+	return opts, nil
+}
+
+// settings are Options, checked and with their defaults filled in.
+type settings struct {
+	listFilters                          []types.Filter
+	scopes                               map[action][]backoff.Scope
+	pollInterval, maxReadLag, stuckAfter time.Duration
+}
+
+func resolve(opts *Options, region string) (settings, error) {
+	opts = cmp.Or(opts, &Options{})
+	filters, scopeErr := opts.Scope.filters()
+	s := settings{
+		listFilters:  filters,
+		scopes:       map[action][]backoff.Scope{},
+		pollInterval: opts.PollInterval,
+		maxReadLag:   cmp.Or(opts.MaxReadLag, 5*time.Second),
+		stuckAfter:   cmp.Or(opts.StuckAfter, 90*time.Second),
+	}
+	addScopes := func(sharedName string, bucket backoff.Bucket, actions ...action) {
+		for _, a := range actions {
+			name := string(a)
+			if opts.SharedQuotas {
+				name = sharedName
+			}
+			s.scopes[a] = []backoff.Scope{{Name: providerName + "/" + region + "/" + name, Bucket: bucket}}
+		}
+	}
+	addScopes("reads", cmp.Or(opts.ReadQuota, backoff.Bucket{Burst: 100, Rate: 20}), describeInstances, describeVolumes)
+	addScopes("writes", cmp.Or(opts.WriteQuota, backoff.Bucket{Burst: 50, Rate: 5}), attachVolume, detachVolume)
+	return s, errors.Join(
+		scopeErr,
+		checkQuota("ReadQuota", opts.ReadQuota),
+		checkQuota("WriteQuota", opts.WriteQuota),
+		checkDuration("PollInterval", opts.PollInterval),
+		checkDuration("MaxReadLag", opts.MaxReadLag),
+		checkDuration("StuckAfter", opts.StuckAfter),
+	)
+}
+
+func checkQuota(name string, bucket backoff.Bucket) error {
+	_, err := backoff.NewLimiter(&backoff.LimiterOptions{Buckets: map[string]backoff.Bucket{name: bucket}})
+	return err
+}
+
+func checkDuration(name string, d time.Duration) error {
+	if d < 0 {
+		return fmt.Errorf("%s is negative (%v)", name, d)
+	}
+	return nil
+}
+
+var escapeWildcards = strings.NewReplacer(`\`, `\\`, `*`, `\*`, `?`, `\?`)
+
+func (s Scope) filters() ([]types.Filter, error) {
+	var filters []types.Filter
+	for _, key := range slices.Sorted(maps.Keys(s.Tags)) {
+		switch value := s.Tags[key]; {
+		case key == "":
+			return nil, errors.New("Scope.Tags has an empty key")
+		case value == "":
+			filters = append(filters, filter("tag-key", escapeWildcards.Replace(key)))
+		default:
+			filters = append(filters, filter("tag:"+key, escapeWildcards.Replace(value)))
+		}
+	}
+	for _, name := range slices.Sorted(maps.Keys(s.Filters)) {
+		if name == "" || len(s.Filters[name]) == 0 {
+			return nil, fmt.Errorf("Scope.Filters[%q] needs a name and at least one value", name)
+		}
+		filters = append(filters, filter(name, slices.Clone(s.Filters[name])...))
+	}
+	total := 0
+	for _, f := range filters {
+		total += len(f.Values)
+		if slices.ContainsFunc(f.Values, func(value string) bool { return len(value) > maxFilterLength }) {
+			return nil, fmt.Errorf("the Scope has a value for %q that is longer than EC2's %d characters", *f.Name, maxFilterLength)
+		}
+	}
+	if total > maxFilterValues {
+		return nil, fmt.Errorf("the Scope has %d filter values, and EC2 takes %d", total, maxFilterValues)
+	}
+	return filters, nil
+}
