@@ -1,0 +1,154 @@
+// Package cloud opens any of the four providers from command-line flags, for the
+// example programs. A program for one cloud needs only that cloud's file.
+package cloud
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"strings"
+	"time"
+
+	"cloud.google.com/go/auth"
+	"cloud.google.com/go/auth/credentials"
+	"github.com/Azure/azure-sdk-for-go/sdk/azcore"
+	"github.com/Azure/azure-sdk-for-go/sdk/azidentity"
+	"github.com/aws/aws-sdk-go-v2/aws"
+	"github.com/aws/aws-sdk-go-v2/config"
+
+	"github.com/attachkit/attachkit/volumes"
+	"github.com/attachkit/attachkit/volumes/volumestest"
+)
+
+const (
+	connectTimeout = time.Minute
+	logoutTimeout  = 5 * time.Second
+)
+
+// Lookups are each SDK's search for its configuration and credentials.
+type Lookups struct {
+	AWS    func(context.Context, ...func(*config.LoadOptions) error) (aws.Config, error)
+	Azure  func() (azcore.TokenCredential, error)
+	Google func(*credentials.DetectOptions) (*auth.Credentials, error)
+}
+
+func (c *Config) lookups() Lookups {
+	if c.Lookups != nil {
+		return *c.Lookups
+	}
+	return Lookups{
+		AWS:    config.LoadDefaultConfig,
+		Azure:  func() (azcore.TokenCredential, error) { return azidentity.NewDefaultAzureCredential(nil) },
+		Google: credentials.DetectDefault,
+	}
+}
+
+type provider struct {
+	name     string
+	flags    []string // those that apply to only some clouds
+	connect  func(*Config, context.Context) (connection, error)
+	simulate func(*Config) (connection, error)
+}
+
+var providers = []provider{
+	{"vsphere", []string{"folder"}, (*Config).connectVSphere, (*Config).simulateVSphere},
+	{"ebs", []string{"region", "tag"}, (*Config).connectEBS, (*Config).simulateEBS},
+	{"azuredisk", []string{"subscription", "resource-group", "node-resource-group"}, (*Config).connectAzure, (*Config).simulateAzure},
+	{"gcepd", []string{"project", "zone", "tag"}, (*Config).connectGCE, (*Config).simulateGCE},
+}
+
+// Providers returns the values that --cloud takes.
+func Providers() []string {
+	var names []string
+	for _, p := range providers {
+		names = append(names, p.name)
+	}
+	return names
+}
+
+func (c *Config) provider() (provider, bool) {
+	name := c.Provider
+	if name == "" && c.Simulate {
+		name = "ebs"
+	}
+	if i := slices.IndexFunc(providers, func(p provider) bool { return p.name == name }); i >= 0 {
+		return providers[i], true
+	}
+	return provider{}, false
+}
+
+// connection is a driver and what stands behind it.
+type connection struct {
+	driver    volumes.Driver
+	simulator volumestest.Simulator       // nil for a real cloud
+	logout    func(context.Context) error // may be nil
+	noScope   error
+}
+
+// Cloud is an open cloud.
+type Cloud struct {
+	Client *volumes.Client
+	// Driver is the client's, for the checks that need no call.
+	Driver volumes.Driver
+	// NoScope says which flag to set if the client cannot list.
+	NoScope error
+	// Demo is nil unless the cloud is simulated.
+	Demo *Demo
+
+	connection connection
+}
+
+// Open finds credentials and tries them, so that a missing one fails here, with
+// one line that says what to set. opts may be nil. ctx bounds only the opening.
+func (c *Config) Open(ctx context.Context, opts *volumes.Options) (*Cloud, error) {
+	if err := c.Validate(); err != nil {
+		return nil, err
+	}
+	ctx, cancel := context.WithTimeout(ctx, connectTimeout)
+	defer cancel()
+
+	p, _ := c.provider()
+	cloud := &Cloud{}
+	var err error
+	if !c.Simulate {
+		cloud.connection, err = p.connect(c, ctx)
+	} else if cloud.connection, err = p.simulate(c); err == nil {
+		cloud.Demo, err = populate(cloud.connection.simulator)
+	}
+	if err == nil {
+		cloud.Driver, cloud.NoScope = cloud.connection.driver, cloud.connection.noScope
+		cloud.Client, err = volumes.New(cloud.Driver, opts)
+	}
+	if err != nil {
+		_ = cloud.connection.close(ctx) // The first error says more.
+		return nil, err
+	}
+	return cloud, nil
+}
+
+// Close shuts the client down, waiting for sent writes until ctx ends, and then
+// logs out whether it has ended or not.
+func (c *Cloud) Close(ctx context.Context) error {
+	return errors.Join(c.Client.Shutdown(ctx), c.connection.close(ctx))
+}
+
+func (c connection) close(ctx context.Context) error {
+	if c.simulator != nil {
+		c.simulator.Close()
+	}
+	if c.logout == nil {
+		return nil
+	}
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), logoutTimeout)
+	defer cancel()
+	return c.logout(ctx)
+}
+
+// explain puts advice in front of an SDK's error, which it cuts down to one short
+// line. It returns nil for nil.
+func explain(advice string, err error) error {
+	if err == nil {
+		return nil
+	}
+	return volumes.NewError(nil, advice+". Cause: "+strings.Join(strings.Fields(err.Error()), " "), err)
+}

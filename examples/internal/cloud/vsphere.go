@@ -1,0 +1,91 @@
+package cloud
+
+import (
+	"cmp"
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"net/url"
+	"os"
+	"strconv"
+
+	"github.com/vmware/govmomi/session"
+	"github.com/vmware/govmomi/vim25"
+	"github.com/vmware/govmomi/vim25/soap"
+
+	"github.com/attachkit/attachkit/providers/vsphere"
+	"github.com/attachkit/attachkit/providers/vsphere/vspheretest"
+)
+
+func (c *Config) vsphereOptions() *vsphere.Options {
+	return &vsphere.Options{Scope: vsphere.Scope{Folders: c.Folders}}
+}
+
+func (c *Config) simulateVSphere() (connection, error) {
+	sim := vspheretest.New(&vspheretest.Options{RoundTrip: demoRoundTrip, OperationTime: demoOperationTime})
+	driver, err := sim.Driver(c.vsphereOptions())
+	return connection{driver: driver, simulator: sim}, err
+}
+
+// connectVSphere reads the environment variables that govc does.
+func (c *Config) connectVSphere(ctx context.Context) (connection, error) {
+	address := cmp.Or(c.Endpoint, os.Getenv("GOVC_URL"))
+	if address == "" {
+		return connection{}, errors.New("no vCenter: set GOVC_URL, GOVC_USERNAME and GOVC_PASSWORD")
+	}
+	target, err := soap.ParseURL(address)
+	if err != nil || target.Host == "" {
+		// The parser's error would repeat a password.
+		return connection{}, errors.New("GOVC_URL is not a URL: set it to one such as https://vcenter.example.com/sdk")
+	}
+	password, _ := target.User.Password()
+	username, password := cmp.Or(os.Getenv("GOVC_USERNAME"), target.User.Username()), cmp.Or(os.Getenv("GOVC_PASSWORD"), password)
+	if username == "" || password == "" {
+		return connection{}, errors.New("no vSphere credentials: set GOVC_USERNAME and GOVC_PASSWORD")
+	}
+	target.User = nil
+
+	transport, err := newSOAPClient(target)
+	if err != nil {
+		return connection{}, err
+	}
+	client, err := vim25.NewClient(ctx, transport)
+	if _, untrusted := errors.AsType[*tls.CertificateVerificationError](err); untrusted {
+		return connection{}, explain(target.Host+" has an untrusted certificate: set GOVC_TLS_CA_CERTS or GOVC_TLS_KNOWN_HOSTS", err)
+	}
+	if err != nil {
+		return connection{}, explain("no vCenter answers at "+target.Host+": check GOVC_URL", err)
+	}
+	sessions := session.NewManager(client)
+	login := func(ctx context.Context) error { return sessions.Login(ctx, url.UserPassword(username, password)) }
+	driver, err := vsphere.New([]vsphere.VCenter{{Client: client, Login: login}}, c.vsphereOptions())
+	if err == nil {
+		err = explain("the login to "+target.Host+" failed: check GOVC_USERNAME and GOVC_PASSWORD", login(ctx))
+	}
+	if err != nil {
+		transport.CloseIdleConnections()
+		return connection{}, err
+	}
+	return connection{driver: driver, logout: func(ctx context.Context) error {
+		defer transport.CloseIdleConnections()
+		return sessions.Logout(ctx)
+	}}, nil
+}
+
+func newSOAPClient(target *url.URL) (*soap.Client, error) {
+	insecure, err := strconv.ParseBool(cmp.Or(os.Getenv("GOVC_INSECURE"), "false"))
+	if err != nil {
+		return nil, errors.New("GOVC_INSECURE is neither true nor false")
+	}
+	client := soap.NewClient(target, insecure)
+	if files := os.Getenv("GOVC_TLS_CA_CERTS"); files != "" {
+		if err := client.SetRootCAs(files); err != nil {
+			return nil, fmt.Errorf("GOVC_TLS_CA_CERTS: %w", err)
+		}
+	}
+	if err := client.LoadThumbprints(os.Getenv("GOVC_TLS_KNOWN_HOSTS")); err != nil {
+		return nil, fmt.Errorf("GOVC_TLS_KNOWN_HOSTS: %w", err)
+	}
+	return client, nil
+}
