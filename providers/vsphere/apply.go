@@ -19,6 +19,8 @@ const (
 	// catchUpPause, doubling, at most catchUpReads times.
 	catchUpPause = 250 * time.Millisecond
 	catchUpReads = 5
+	// Batches take turns to read more other VMs than this, so that only the first does.
+	maxUnsharedRead = 16
 )
 
 var (
@@ -221,7 +223,7 @@ func (a *applier) look(ctx context.Context, checkHolders bool) error {
 				return err
 			}
 		}
-		vm, busy, err := a.readTarget(ctx, others.changed)
+		vm, busy, err := a.readTarget(ctx, others)
 		switch {
 		case err != nil:
 			return err
@@ -250,10 +252,19 @@ func (a *applier) look(ctx context.Context, checkHolders bool) error {
 	}
 }
 
-// readTarget reads the node's VM, or nil if it is not there, along with other
-// VMs for the memory. busy is a task that may yet change its disks.
-func (a *applier) readTarget(ctx context.Context, others []ref) (vm *machine, busy ref, err error) {
-	objects := append(objectSpecs(others), types.ObjectSpec{Obj: a.at.vm, SelectSet: []types.BaseSelectionSpec{traverse(vmType, "recentTask")}})
+// readTarget reads the node's VM, or nil if it is not there, along with the
+// other VMs that have changed. busy is a task that may yet change its disks.
+func (a *applier) readTarget(ctx context.Context, others census) (vm *machine, busy ref, err error) {
+	changed := others.changed(&a.memory)
+	if len(changed) > maxUnsharedRead {
+		release, err := acquire(ctx, a.readingMany)
+		if err != nil {
+			return nil, ref{}, err
+		}
+		defer release()
+		changed = others.changed(&a.memory)
+	}
+	objects := append(objectSpecs(changed), types.ObjectSpec{Obj: a.at.vm, SelectSet: []types.BaseSelectionSpec{traverse(vmType, "recentTask")}})
 	// A CNS task may not be among the VM's own.
 	if task := a.tasks.abandonedOn(a.at.vm); task != (ref{}) {
 		objects = append(objects, types.ObjectSpec{Obj: task})

@@ -153,9 +153,9 @@ func TestTasksAreAwaitedTogetherUnderTheCap(t *testing.T) {
 			requests = append(requests, attaches(r.sim.AddNode(fmt.Sprint("n", i)), r.sim.AddVolume(fmt.Sprint("v", i)))...)
 		}
 		must(r.client.Attach(r.Context(), requests))
-		// Each node takes a census, two reads and a write. The rest is shared.
-		shared := r.sim.Traffic().Calls - 4*nodes
-		if r.Logf("%d calls for lookups and polls", shared); shared > nodes*3/4 || r.sim.PeakTasks() != 8 {
+		// Each node takes two reads and a write. The rest is shared.
+		shared := r.sim.Traffic().Calls - 3*nodes
+		if r.Logf("%d calls for lookups, holder checks and polls", shared); shared >= nodes || r.sim.PeakTasks() != 8 {
 			r.Errorf("up to %d tasks at once; calls: %v", r.sim.PeakTasks(), r.sim.Traffic().ByOp)
 		}
 		r.wantOp("CreatePropertyCollector", 0)

@@ -189,13 +189,12 @@ func diskMode(intent volumes.Intent) types.VirtualDiskMode {
 // Release implements [volumes.Driver]. It destroys the driver's collectors and
 // views, and leaves the sessions open.
 func (d *Driver) Release(ctx context.Context, gate *volumes.Gate) error {
+	located := d.locator.Wait(ctx)
 	errs := make([]error, len(d.vcenters))
 	d.eachVCenter(gate, func(i int, c conn) {
-		if errs[i] = c.stopWatching(ctx); errs[i] == nil {
-			errs[i] = c.clearLitter(ctx)
-		}
+		errs[i] = errors.Join(c.versions.Wait(ctx), c.stopWatching(ctx), c.clearLitter(ctx))
 	})
-	return errors.Join(append(errs, d.locator.Wait(ctx))...)
+	return errors.Join(append(errs, located)...)
 }
 
 // eachVCenter calls fn for all vCenters in parallel. A panic reaches the caller.

@@ -7,6 +7,7 @@ import (
 
 	"github.com/vmware/govmomi/vim25/types"
 
+	"github.com/attachkit/attachkit/batching"
 	"github.com/attachkit/attachkit/volumes"
 )
 
@@ -15,11 +16,51 @@ import (
 // refuse an attach does not name its holder.
 type census struct {
 	vms []ref
-	// changed are those that must be read, because memory does not have them as
-	// they are now.
-	changed    []ref
+	// versions are empty for VMs that show no configuration.
+	versions   map[ref]string
 	datastores []datastore
 }
+
+// changed returns the VMs that must be read, because memory does not have them
+// as they are now. One that shows no configuration still holds what it last did.
+func (others census) changed(mem *memory) []ref {
+	return slices.DeleteFunc(slices.Clone(others.vms), func(vm ref) bool {
+		last, version := mem.recall(vm), others.versions[vm]
+		return last != nil && (version == "" || version == last.version)
+	})
+}
+
+// versionsRequest is one batch's part of a read of change versions.
+type versionsRequest struct {
+	gate    *volumes.Gate
+	objects []types.ObjectSpec
+}
+
+type versionsReader = batching.Coalescer[*versionsRequest, []types.ObjectContent]
+
+// readVersions gives concurrent batches, which mostly ask about the same VMs, one
+// answer for all their objects.
+func (vc *vcenter) readVersions(ctx context.Context, requests []*versionsRequest) (map[*versionsRequest]batching.Result[[]types.ObjectContent], error) {
+	var objects []types.ObjectSpec
+	index := map[ref]int{}
+	for _, request := range requests {
+		for _, object := range request.objects {
+			if i, seen := index[object.Obj]; !seen {
+				index[object.Obj], objects = len(objects), append(objects, object)
+			} else if object.SelectSet != nil {
+				objects[i] = object
+			}
+		}
+	}
+	contents, err := conn{vcenter: vc, gate: requests[0].gate}.retrieve(ctx, objects, versionProperty)
+	results := make(map[*versionsRequest]batching.Result[[]types.ObjectContent], len(requests))
+	for _, request := range requests {
+		results[request] = batching.Result[[]types.ObjectContent]{Value: contents}
+	}
+	return results, err
+}
+
+var versionProperty = types.PropertySpec{Type: vmType, PathSet: []string{propVersion}}
 
 // takeCensus finds the known nodes, the VMs that use the paths' datastores and,
 // since an ID tells no datastore, the VMs in the target's folder. It reads only
@@ -38,8 +79,8 @@ func (a *applier) takeCensus(ctx context.Context, attaches []*volumes.Change) (c
 	}
 
 	var result census
+	var err error
 	if len(names) > 0 {
-		var err error
 		result.datastores, err = a.newResolver().datastores(ctx, func(all []datastore) bool {
 			return !slices.ContainsFunc(names, func(name string) bool {
 				return !slices.ContainsFunc(all, func(ds datastore) bool { return ds.name == name })
@@ -55,19 +96,19 @@ func (a *applier) takeCensus(ctx context.Context, attaches []*volumes.Change) (c
 		}
 	}
 
-	contents, err := a.retrieve(ctx, append(objects, target), types.PropertySpec{Type: vmType, PathSet: []string{propVersion}})
+	var contents []types.ObjectContent
+	if objects = append(objects, target); a.following {
+		contents, err = a.retrieve(ctx, objects, versionProperty)
+	} else {
+		contents, err = a.versions.Do(ctx, &versionsRequest{a.gate, objects})
+	}
 	if err != nil {
 		return census{}, err
 	}
+	result.versions = make(map[ref]string, len(contents))
 	for _, content := range contents {
-		if content.Obj == a.at.vm {
-			continue
-		}
-		result.vms = append(result.vms, content.Obj)
-		// A VM that shows no configuration still holds what it last did.
-		version := property[string](content, propVersion)
-		if last := a.memory.recall(content.Obj); last == nil || version != "" && version != last.version {
-			result.changed = append(result.changed, content.Obj)
+		if content.Obj != a.at.vm {
+			result.vms, result.versions[content.Obj] = append(result.vms, content.Obj), property[string](content, propVersion)
 		}
 	}
 	return result, nil

@@ -50,10 +50,25 @@ func (d *Driver) List(ctx context.Context, gate *volumes.Gate) ([]volumes.NodeVi
 	return views, err
 }
 
-func (d *Driver) listOn(ctx context.Context, c conn) (part listing) {
+// listOn starts over if a VM goes between the scan and the read, since it may
+// have been registered anew.
+func (d *Driver) listOn(ctx context.Context, c conn) listing {
+	for round := 0; ; round++ {
+		part, lostOne := d.listOnce(ctx, c)
+		if !lostOne || part.err != nil {
+			return part
+		}
+		if round == maxRelocations {
+			part.err = problem(backoff.Transient, "VMs kept being removed during the listing")
+			return part
+		}
+	}
+}
+
+func (d *Driver) listOnce(ctx context.Context, c conn) (part listing, lostOne bool) {
 	var identities []identity
 	if identities, part.folders, part.err = c.scanScope(ctx, d.opts.Scope); part.err != nil {
-		return part
+		return part, false
 	}
 	var vms []ref
 	uuids := map[ref]string{}
@@ -68,6 +83,7 @@ func (d *Driver) listOn(ctx context.Context, c conn) (part listing) {
 	for _, vm := range vms {
 		m, uuid := machines[vm], uuids[vm]
 		if m == nil {
+			lostOne = true
 			continue
 		}
 		if last := c.memory.recall(vm); last != nil {
@@ -80,7 +96,7 @@ func (d *Driver) listOn(ctx context.Context, c conn) (part listing) {
 			part.err = volumes.NewError(nil, "the UUID of VM "+cmp.Or(m.name, vm.Value)+" cannot be read: "+reason.Error(), reason)
 		}
 	}
-	return part
+	return part, lostOne
 }
 
 // scanScope returns the VMs in the scope, and those of its folders that exist.

@@ -3,6 +3,7 @@ package vsphere_test
 import (
 	"context"
 	"strings"
+	"sync"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -209,6 +210,22 @@ func TestDeletedNodeDoesNotMakeItsNeighboursWaitForASilentVCenter(t *testing.T) 
 		wantState(t, report.Nodes[healthy.Node], volumes.Attached, healthy.Volumes...)
 		if got := report.Nodes[deleted.Node]; got.Err == nil {
 			t.Errorf("the deleted node is %v, though a vCenter did not answer", got.State)
+		}
+	})
+}
+
+func TestListKeepsAVMThatIsReregisteredMidway(t *testing.T) {
+	bothWays(t, vspheresim.Options{}, func(r rig) {
+		node := populate(r, r.sim, 2, 1)[0].Node
+		var once sync.Once
+		r.sim.SetFaults(func(request volumestest.Request) volumestest.Fault {
+			if request.Op == "DestroyView" {
+				once.Do(func() { _ = r.sim.Reregister(node) })
+			}
+			return volumestest.Fault{}
+		})
+		if nodes := must(r.client.List(r.Context(), nil)).Nodes; len(nodes) != 2 || len(nodes[node].Volumes) != 1 {
+			r.Errorf("listed %v", nodes)
 		}
 	})
 }

@@ -12,6 +12,7 @@ import (
 	"github.com/vmware/govmomi/vim25/types"
 
 	"github.com/attachkit/attachkit/backoff"
+	"github.com/attachkit/attachkit/batching"
 	"github.com/attachkit/attachkit/volumes"
 )
 
@@ -30,13 +31,15 @@ type vcenter struct {
 	login      func(context.Context) error
 
 	// clock orders reads, which a time cannot do for those in one instant.
-	clock   atomic.Uint64
-	watch   watch
-	tasks   taskPoller
-	memory  memory
-	storage storage
+	clock    atomic.Uint64
+	watch    watch
+	tasks    taskPoller
+	memory   memory
+	storage  storage
+	versions *versionsReader
 
-	loggingIn chan struct{}
+	// Locks that are held across calls.
+	loggingIn, readingMany chan struct{}
 
 	mu         sync.Mutex
 	session    sessionState
@@ -57,6 +60,8 @@ func newVCenter(given VCenter) *vcenter {
 		vc.host = given.Client.URL().Host
 	}
 	vc.name = vc.host
+	vc.versions = batching.NewCoalescer(vc.readVersions, nil)
+	vc.readingMany = make(chan struct{}, 1)
 	vc.watch.lock = make(chan struct{}, 1)
 	vc.tasks.polling = make(chan struct{}, 1)
 	vc.storage.lock = make(chan struct{}, 1)
