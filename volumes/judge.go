@@ -1,6 +1,14 @@
 package volumes
 
-import "slices"
+import (
+	"errors"
+	"slices"
+
+	"github.com/attachkit/attachkit/backoff"
+)
+
+// errGoneEarlier earns another read, since the node may have been created by now.
+var errGoneEarlier = backoff.Mark(errors.New("the node was gone when it was last read"), backoff.Conflict)
 
 // judge is the one place where a write is found to have succeeded. It reports
 // false if the view leaves the matter open.
@@ -32,11 +40,13 @@ func (c *Change) observe(view *NodeView) {
 		return
 	}
 	w, op := c.batch.writer, c.op
-	op.nodeState, op.instance = view.State, view.Instance
+	fresh := op.showNode(view)
 	switch result, decided := c.judge(view); {
 	case !decided:
 	case result.Err == nil:
 		w.succeed(op, result)
+	case view.State == NodeGone && !fresh && errors.Is(result.Err, ErrNodeNotFound):
+		w.fail(c, errGoneEarlier)
 	case isVerdict(result.Err):
 		w.finish(op, result)
 	case c.sent:
@@ -44,6 +54,20 @@ func (c *Change) observe(view *NodeView) {
 	default:
 		w.fail(c, result.Err)
 	}
+}
+
+// showNode gives the node's state to the waiters that the read is fresh for, and
+// reports whether that is all of them.
+func (op *operation) showNode(view *NodeView) (all bool) {
+	all = true
+	for _, wt := range op.waiters {
+		if wt.late {
+			all = false
+		} else {
+			wt.nodeState, wt.instance = view.State, view.Instance
+		}
+	}
+	return all
 }
 
 // readAhead notes that the read which decides op has not been sent yet, and so
@@ -69,7 +93,7 @@ func (w *writer) succeed(op *operation, result VolumeResult) {
 	op.waiters = slices.DeleteFunc(op.waiters, func(wt *waiter) bool { return !wt.late })
 	w.cache.invalidate(op.place.Key)
 	w.rechecks[op.place.Key] = append(w.rechecks[op.place.Key], op)
-	w.answerAll(op, timely, result)
+	w.answerAll(timely, result)
 }
 
 // startRechecks makes one read for each node that has operations to recheck.
@@ -92,6 +116,9 @@ func (w *writer) recheck(ops []*operation, view *NodeView) {
 	for _, op := range ops {
 		if op.phase != rechecking {
 			continue
+		}
+		if view.err() == nil {
+			op.showNode(view)
 		}
 		if result, decided := op.intent.judge(view); decided && result.Err == nil || len(op.waiters) == 0 {
 			w.succeed(op, VolumeResult{State: op.intent.Action.goal(), Attachment: result.Attachment})

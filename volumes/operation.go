@@ -51,14 +51,12 @@ type operation struct {
 	// success ends that doubt, since it does not show whose request acted.
 	lateUntil time.Time
 
-	attempts  int           // batches that it was part of
-	failures  int           // failed attempts, throttles and push-backs aside
-	backoffs  int           // failed attempts of any kind
-	waited    time.Duration // spent backing off
-	lastErr   error
-	note      string
-	nodeState NodeState
-	instance  Instance
+	attempts int           // batches that it was part of
+	failures int           // failed attempts, throttles and push-backs aside
+	backoffs int           // failed attempts of any kind
+	waited   time.Duration // spent backing off
+	lastErr  error
+	note     string
 }
 
 // nodeEntry is shared by the operations on one node key, and lives as long as

@@ -63,6 +63,27 @@ func TestCallerWhoJoinsLateIsNotAnsweredByAnOlderRead(t *testing.T) {
 	})
 }
 
+func TestCallerWhoJoinsLateIsNotToldThatANewNodeIsGone(t *testing.T) {
+	run(t, func(r *rig) {
+		volume := r.AddVolume("volume")
+		r.background(func() error { return r.attach(r.ctx, "node", volume) })
+		time.Sleep(roundTrip * 3 / 4) // "Gone" is on its way back.
+		r.must(r.attach(r.ctx, r.AddNode("node"), volume))
+	})
+}
+
+func TestCallerWhoJoinsLateGetsTheNodesPresentState(t *testing.T) {
+	run(t, func(r *rig) {
+		node, volume := r.AddNode("node"), r.AddVolume("volume")
+		r.background(func() error { return r.detach(r.ctx, node, volume) })
+		time.Sleep(roundTrip * 3 / 4) // "Running" is on its way back.
+		r.must(r.StopNode(node))
+		report, err := r.client.Detach(r.ctx, []volumes.DetachRequest{{Node: node, Volume: volume}})
+		r.must(err)
+		want(r, "state", report.Nodes[node].State, volumes.NodeStopped)
+	})
+}
+
 func TestRecheckKeepsItsPlaceAheadOfLaterWrites(t *testing.T) {
 	run(t, func(r *rig) {
 		query := r.fill("node", 1)

@@ -87,9 +87,8 @@ func (w *writer) answer(wt *waiter, result VolumeResult) {
 	})
 }
 
-func (w *writer) answerAll(op *operation, waiters []*waiter, result VolumeResult) {
+func (w *writer) answerAll(waiters []*waiter, result VolumeResult) {
 	for _, wt := range waiters {
-		wt.nodeState, wt.instance = op.nodeState, op.instance
 		w.answer(wt, result)
 	}
 }

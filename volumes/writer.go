@@ -234,7 +234,7 @@ func (w *writer) finish(op *operation, result VolumeResult) {
 	}
 	waiters := op.waiters
 	op.waiters = nil
-	w.answerAll(op, waiters, result)
+	w.answerAll(waiters, result)
 	w.later(w.activity.done)
 }
 
