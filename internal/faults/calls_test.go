@@ -2,6 +2,7 @@ package faults
 
 import (
 	"context"
+	"fmt"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -86,12 +87,17 @@ func stateAfter(action volumes.Action) volumes.State {
 
 func (r *run) write(ctx context.Context, c client, action volumes.Action, pairs []pair) error {
 	var questions []question
+	force := r.world.canForce && action == volumes.ActionDetach && newDice(r.seed, fmt.Sprint(pairs, r.now())).chance(r.force)
+	if force {
+		r.notef("client %d: the next detach is forced", c.id)
+		r.count("forced detach")
+	}
 	var attaches []volumes.AttachRequest
 	var detaches []volumes.DetachRequest
 	for _, p := range pairs {
 		questions = append(questions, question{p, action})
 		attaches = append(attaches, volumes.AttachRequest{Node: p.node, Volume: p.volume})
-		detaches = append(detaches, volumes.DetachRequest{Node: p.node, Volume: p.volume})
+		detaches = append(detaches, volumes.DetachRequest{Node: p.node, Volume: p.volume, Force: force})
 	}
 	if action == volumes.ActionAttach {
 		return r.ask(ctx, &call{client: c.id, verb: "Attach"}, questions, false, func() (volumes.Report, error) {

@@ -7,6 +7,7 @@ import (
 
 	"github.com/vmware/govmomi/vim25/types"
 
+	"github.com/attachkit/attachkit/internal/sim/azuresim"
 	"github.com/attachkit/attachkit/internal/sim/ebssim"
 	"github.com/attachkit/attachkit/internal/sim/gcesim"
 	"github.com/attachkit/attachkit/internal/sim/vspheresim"
@@ -18,13 +19,15 @@ import (
 // world is a simulator, set up for a scenario, and what the checks must know of it.
 type world struct {
 	volumestest.Simulator
+	// switches describes the simulator's options, for a failure's history.
+	switches string
 	// lag is how stale its reads may be.
 	lag time.Duration
 	// release is how long a deleted node may keep its volumes.
 	release time.Duration
 	// slots bounds a node's data disks, if it is not zero.
-	slots           int
-	sendsRetryAfter bool
+	slots                     int
+	sendsRetryAfter, canForce bool
 	// showsEarly means that a read may show an operation that is still running as done.
 	showsEarly bool
 	// upset, if set, causes a fault that only this cloud has.
@@ -38,15 +41,16 @@ type world struct {
 type cloud func(t *testing.T, s scenario, trouble func(volumes.NodeID) operationFault) *world
 
 var clouds = map[string]cloud{
-	"memory":  memoryCloud,
-	"ebs":     ebsCloud,
-	"gcepd":   gceCloud,
-	"vsphere": vsphereCloud,
+	"memory":    memoryCloud,
+	"azuredisk": azureCloud,
+	"ebs":       ebsCloud,
+	"gcepd":     gceCloud,
+	"vsphere":   vsphereCloud,
 }
 
 func memoryCloud(_ *testing.T, s scenario, trouble func(volumes.NodeID) operationFault) *world {
 	sim := volumestest.New(&volumestest.Options{RoundTrip: s.roundTrip, OperationTime: s.operationTime, Slots: s.slots})
-	return &world{Simulator: busyGuests{sim, trouble}, slots: s.slots, sendsRetryAfter: true}
+	return &world{Simulator: busyGuests{sim, trouble}, slots: s.slots, sendsRetryAfter: true, canForce: true}
 }
 
 // busyGuests gives the in-memory cloud stuck operations: a node's guest refuses to
@@ -84,13 +88,13 @@ func pageSize(s scenario, small int) int {
 
 func gceCloud(_ *testing.T, s scenario, trouble func(volumes.NodeID) operationFault) *world {
 	d := newDice(s.seed, "switches")
-	early := d.chance(0.3)
-	sim := gcesim.New(&gcesim.Options{
+	opts := gcesim.Options{
 		RoundTrip: s.roundTrip, OperationTime: s.operationTime, ReadLag: s.lag,
 		PageSize: pageSize(s, 1), EmptyPages: d.chance(0.2),
 		Parallelism: pick(d, 0, 1), NewestFirst: d.chance(0.3), WaitHold: pick(d, 0, 0, -time.Second),
-		RejectAtOnce: d.chance(0.5), EarlyEffect: early, IgnoreMask: d.chance(0.2), IgnoreFilter: d.chance(0.2),
-	})
+		RejectAtOnce: d.chance(0.5), EarlyEffect: d.chance(0.3), IgnoreMask: d.chance(0.2), IgnoreFilter: d.chance(0.2),
+	}
+	sim := gcesim.New(&opts)
 	sim.SetOperationFaults(func(op gcesim.Operation) gcesim.OperationFault {
 		fault := trouble(volumes.NodeID(op.Node))
 		if fault.fails {
@@ -99,7 +103,7 @@ func gceCloud(_ *testing.T, s scenario, trouble func(volumes.NodeID) operationFa
 		return gcesim.OperationFault{Delay: fault.delay}
 	})
 	return &world{
-		Simulator: smallGCENodes{sim, s.slots}, lag: s.lag, slots: s.slots, showsEarly: early,
+		Simulator: smallGCENodes{sim, s.slots}, switches: fmt.Sprintf("%+v", opts), lag: s.lag, slots: s.slots, showsEarly: opts.EarlyEffect,
 		upset: func(d dice, node volumes.NodeID) { _ = sim.StartOther(node, d.between(time.Second, 10*time.Second)) },
 	}
 }
@@ -118,11 +122,12 @@ func (c smallGCENodes) AddNode(name string) volumes.NodeID {
 
 func vsphereCloud(_ *testing.T, s scenario, trouble func(volumes.NodeID) operationFault) *world {
 	d := newDice(s.seed, "switches")
-	sim := vspheresim.New(vspheresim.Options{
+	opts := vspheresim.Options{
 		RoundTrip: s.roundTrip, OperationTime: s.operationTime, StaleReads: s.lag, PageSize: pageSize(s, 2), FewDevices: true,
 		CNS: d.chance(0.4), PartialApply: d.chance(0.5), VagueLocks: d.chance(0.5), QueueTasks: d.chance(0.5),
 		FaultOnMissing: d.chance(0.5), NoReplay: d.chance(0.5), HideCNSTasks: d.chance(0.3),
-	})
+	}
+	sim := vspheresim.New(opts)
 	sim.SetTaskFaults(func(task vspheresim.TaskRequest) vspheresim.TaskFault {
 		switch fault := trouble(task.Node); {
 		case fault.fails && d.chance(0.5):
@@ -134,7 +139,7 @@ func vsphereCloud(_ *testing.T, s scenario, trouble func(volumes.NodeID) operati
 		}
 	})
 	return &world{
-		Simulator: sim, lag: s.lag, misuse: sim.Violations,
+		Simulator: sim, switches: fmt.Sprintf("%+v", opts), lag: s.lag, misuse: sim.Violations,
 		upset: func(d dice, node volumes.NodeID) {
 			pick(d, sim.DropSessions, sim.ForgetVersions, func() { _ = sim.Reregister(node) })()
 		},
@@ -157,7 +162,10 @@ func ebsCloud(_ *testing.T, s scenario, trouble func(volumes.NodeID) operationFa
 		opts.AttachmentLimit = s.slots + 1
 	}
 	release := pick(d, 0, 5*time.Second)
-	return &world{Simulator: ec2{ebssim.New(opts), release}, lag: s.lag, release: release, slots: s.slots, sendsRetryAfter: true}
+	return &world{
+		Simulator: ec2{ebssim.New(opts), release}, switches: fmt.Sprintf("%+v", opts),
+		lag: s.lag, release: release, slots: s.slots, sendsRetryAfter: true, canForce: true,
+	}
 }
 
 type ec2 struct {
@@ -168,3 +176,31 @@ type ec2 struct {
 func (c ec2) NewDriver() (volumes.Driver, error) { return ebs.New(c.Client(), nil) }
 
 func (c ec2) DeleteNode(node volumes.NodeID) error { return c.DeleteNodeSlowly(node, c.release) }
+
+func azureCloud(_ *testing.T, s scenario, trouble func(volumes.NodeID) operationFault) *world {
+	d := newDice(s.seed, "switches")
+	opts := azuresim.Options{
+		RoundTrip: s.roundTrip, OperationTime: s.operationTime, MaxDataDisks: s.slots, NoQuotas: s.weather != storm,
+		Kind: pick(d, azuresim.Uniform, azuresim.Uniform, azuresim.Flexible, azuresim.Standalone), NodeNames: d.chance(0.3),
+		PageSize: pageSize(s, 2), EmptyPages: d.chance(0.2),
+		ScaleSetOperations: pick(d, 0, 0, 2), QueueExcess: d.chance(0.5), Preempt: d.chance(0.5),
+		Action:          pick(d, azuresim.ActionAllowed, azuresim.ActionAllowed, azuresim.ActionUnsupported),
+		LocationReplies: d.chance(0.3), PollRetryAfter: pick(d, 0, 2*time.Second),
+		IgnoreRepeats: d.chance(0.5), DetachFreesSlot: d.chance(0.5), VagueErrors: d.chance(0.3),
+		ReleaseDelay: pick(d, 0, 8*time.Second),
+	}
+	sim := azuresim.New(opts)
+	sim.SetReadLag(s.lag)
+	sim.SetOutcomes(func(op azuresim.Operation) azuresim.Outcome {
+		fault := trouble(op.Node)
+		outcome := azuresim.Outcome{Duration: s.operationTime + fault.delay}
+		if fault.fails {
+			outcome.Code = "InternalExecutionError"
+		}
+		return outcome
+	})
+	return &world{
+		Simulator: sim, switches: fmt.Sprintf("%+v", opts), lag: s.lag, release: opts.ReleaseDelay, slots: s.slots, sendsRetryAfter: true, canForce: true,
+		upset: func(_ dice, node volumes.NodeID) { _ = sim.Update(node) },
+	}
+}

@@ -31,14 +31,14 @@ func (r *run) permits() []permit {
 				quiet = max(quiet, op.end)
 			}
 		}
-		ended := quiet
-		for _, write := range r.writesTo(a.node, a.start, ended) {
+		late := false
+		for _, write := range r.writesTo(a.node, a.start, quiet) {
 			if write.fault.Kind == volumestest.ServeLate {
-				quiet = max(quiet, write.at+write.fault.Delay)
+				late, quiet = true, max(quiet, write.at+write.fault.Delay)
 			}
 		}
-		// A write can succeed thanks to another, while its own request is on its way.
-		if p.doubtful = a.unconfirmed() || a.succeeded() && quiet > ended; p.doubtful {
+		// A write can succeed thanks to another, while a lost request for it is still due.
+		if p.doubtful = a.unconfirmed() || a.succeeded() && late; p.doubtful {
 			p.until = never
 		}
 		for _, later := range r.answers {

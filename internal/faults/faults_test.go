@@ -52,13 +52,17 @@ func forSeeds(t *testing.T, quickRuns uint64, one func(seed uint64) *history) ma
 }
 
 func TestFaults(t *testing.T) {
-	const quickRuns = 30
+	const enoughForEveryFault = 100
 	for _, name := range slices.Sorted(maps.Keys(clouds)) {
 		t.Run(name, func(t *testing.T) {
+			quickRuns := uint64(12) // An SDK costs twenty times what the client does.
+			if name == "memory" {
+				quickRuns = enoughForEveryFault
+			}
 			totals := forSeeds(t, quickRuns, func(seed uint64) *history {
 				return simulate(t, clouds[name], newScenario(seed), bug{})
 			})
-			if totals["runs"] < quickRuns {
+			if totals["runs"] < enoughForEveryFault {
 				return
 			}
 			// A simulation that injects nothing, or gets nothing done, proves nothing.

@@ -86,6 +86,7 @@ func inBubble(t *testing.T, body func(*testing.T), onDeadlock func(any)) {
 func (r *run) build(c cloud) {
 	r.injector = &injector{run: r, attempts: map[string]int{}}
 	r.world = c(r.t, r.scenario, r.injector.operationFault)
+	r.notef("%s", r.world.switches)
 	if r.bug.world != nil {
 		r.bug.world(r.world)
 	}

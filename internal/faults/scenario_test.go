@@ -51,7 +51,7 @@ type scenario struct {
 	// The chance that a request, an operation or a call meets each fault.
 	throttle, unavailable, deny, loseReply, serveLate, slow float64
 	stuck, failedOperation                                  float64
-	giveUp                                                  float64
+	giveUp, force                                           float64
 
 	roundTrip, operationTime, operationTimeout time.Duration
 	caps                                       volumes.Caps
@@ -83,6 +83,7 @@ func newScenario(seed uint64) scenario {
 	s.slots = pick(d, 0, tightSlots)
 	s.operationTimeout = pick(d, 0, 45*time.Second)
 	s.caps = volumes.Caps{PerNode: pick(d, 0, 0, 1, 2), PerGroup: pick(d, 0, 0, 2), Overall: pick(d, 0, 0, 1, 2)}
+	s.force = pick(d, 0, 0.4)
 	return s
 }
 
