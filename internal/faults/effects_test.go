@@ -123,7 +123,7 @@ func (r *run) checkEffect(e effect, permits []permit) {
 		if p.pair != e.pair || p.action != e.action || p.start >= e.from {
 			continue
 		}
-		if (p.until >= e.from || p.until > e.before) && (p.succeeded() || p.doubtful || r.undoneBy(e, p.end)) {
+		if (p.until >= e.from || p.until > e.before) && (p.succeeded() || p.doubtful || r.undoneBy(e, p.end, permits)) {
 			return
 		}
 		if latest == nil || p.start > latest.start {
@@ -145,12 +145,15 @@ func (r *run) checkEffect(e effect, permits []permit) {
 	r.violatef(broken, "the %s of %s on %s took effect by %s, but %s", e.action, e.volume, e.node, clock(e.from), why)
 }
 
-// undoneBy reports whether an effect was gone again by some moment. Only then may
-// its call say that it failed.
-func (r *run) undoneBy(e effect, end moment) bool {
+// undoneBy reports whether an effect was gone again by some moment, or an opposite
+// write was at work on it. Only then may its call say that it failed.
+func (r *run) undoneBy(e effect, end moment, permits []permit) bool {
 	_, undone := r.truth.firstTime(e.volume, e.from+1, end, func(held holders) bool {
 		_, attached := held[e.node]
 		return attached != (e.action == volumes.ActionAttach)
 	})
-	return undone || !r.truth.alwaysAlive(e.node, e.from, end)
+	opposed := slices.ContainsFunc(permits, func(p permit) bool {
+		return p.pair == e.pair && p.action != e.action && p.until > e.from && len(r.writesTo(p.node, max(p.start, e.before), end)) > 0
+	})
+	return undone || opposed || !r.truth.alwaysAlive(e.node, e.from, end)
 }
