@@ -70,7 +70,6 @@ func newAPI(ctx context.Context, opts []option.ClientOption) (*api, error) {
 		return nil, errors.New("a client option is nil")
 	}
 	client, endpoint, err := httptransport.NewClient(ctx, append([]option.ClientOption{
-		internaloption.WithDefaultEndpoint("https://compute.googleapis.com"),
 		internaloption.WithDefaultEndpointTemplate("https://compute.UNIVERSE_DOMAIN"),
 		internaloption.WithDefaultMTLSEndpoint("https://compute.mtls.googleapis.com"),
 		internaloption.WithDefaultUniverseDomain("googleapis.com"),

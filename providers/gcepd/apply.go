@@ -14,7 +14,13 @@ type applier struct {
 	gate   *volumes.Gate
 	node   nodeRef
 	ledger *nodeLedger
+	// waited means that the batch began by waiting for others' operations.
+	waited bool
 }
+
+// maxRechecks bounds the further searches for pending operations, so that another
+// writer who keeps a node busy cannot starve a batch.
+const maxRechecks = 3
 
 // group is changes that are judged by the same reads, once some operations end.
 type group struct {
@@ -46,6 +52,7 @@ func (d *Driver) Apply(ctx context.Context, gate *volumes.Gate, batch *volumes.B
 	}
 	unknown, others := a.ledger.recognise(pending)
 	a.ledger.queue.share(others)
+	a.waited = len(unknown) > 0
 	if err := a.waitOut(ctx, changes, unknown); err != nil {
 		return err
 	}
@@ -92,7 +99,7 @@ func (a *applier) settle(ctx context.Context, g group) error {
 		return err
 	}
 	mark := a.ledger.queue.mark()
-	view, instanceID, err := a.read(ctx, a.gate.Read, g.changes)
+	view, instanceID, err := a.readAtRest(ctx, g)
 	if err != nil {
 		return err
 	}
@@ -106,6 +113,38 @@ func (a *applier) settle(ctx context.Context, g group) error {
 	}
 	a.perform(ctx, a.plan(ctx, &view, instanceID, open), mark)
 	return nil
+}
+
+// readAtRest reads the node before any write. A read may show the effect of an
+// operation that began after the search for pending ones and has not ended. That
+// is likely enough after a wait or a lost request, so before such a read is let
+// close a change, the search and the read are repeated.
+func (a *applier) readAtRest(ctx context.Context, g group) (volumes.NodeView, uint64, error) {
+	doubt := a.waited || len(g.after) > 0 ||
+		slices.ContainsFunc(g.changes, func(c *volumes.Change) bool { return a.ledger.hasLost(a.node, c.Volume) })
+	for rechecks := 0; ; rechecks++ {
+		view, instanceID, err := a.read(ctx, a.gate.Read, g.changes)
+		if err != nil || !doubt || rechecks == maxRechecks ||
+			!slices.ContainsFunc(g.changes, func(c *volumes.Change) bool { return shows(&view, c.Intent) }) {
+			return view, instanceID, err
+		}
+		pending, err := a.pending.read(ctx, a.api, a.gate, a.node)
+		if err != nil {
+			return view, instanceID, err
+		}
+		operations, _ := a.ledger.recognise(pending)
+		for _, change := range g.changes {
+			own, err := a.ledger.inTheWay(a.node, change.Intent)
+			if err != nil {
+				change.Fail(err)
+			}
+			operations = append(operations, own...)
+		}
+		if err := a.waitOut(ctx, g.changes, operations); err != nil {
+			return view, instanceID, err
+		}
+		doubt = len(operations) > 0
+	}
 }
 
 // shows reports whether the view has the volume on or off the node as wanted.

@@ -233,3 +233,12 @@ func TestRefusedCredentialsAreBlockedAndNotQuoted(t *testing.T) {
 		}
 	})
 }
+
+func TestDefaultEndpoint(t *testing.T) {
+	simulate(t, gcesim.Options{}, func(r *rig) {
+		r.verifyAttached(r.cluster(5, 1, 3))
+		for _, request := range r.sent("") {
+			equal(r, "endpoint", request.URL.Scheme+"://"+request.URL.Host, "https://compute.googleapis.com")
+		}
+	})
+}

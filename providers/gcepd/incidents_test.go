@@ -258,12 +258,16 @@ func TestDetachWaitsOutAnAbandonedAttach(t *testing.T) {
 func TestAttachDuringBackoffIsNotReportedDone(t *testing.T) {
 	simulate(t, gcesim.Options{OperationTime: time.Second}, func(r *rig) {
 		node, disk := r.AddNode("node"), r.AddVolume("pvc")
-		r.faultOperations(2, disk, gcesim.OperationFault{Code: "INTERNAL_ERROR"})
-		for range 2 {
-			r.wantErr(errOf(r.attachAll(r.within(1700*time.Millisecond), node, disk)), nil, backoff.Transient)
-			r.wantOn(disk)
-		}
+		r.client = r.newClient(nil, &volumes.Options{RetryPolicy: backoff.Policy{Default: backoff.Curve{Initial: 10 * time.Second, Max: 10 * time.Second}}})
+		r.faultOperations(1, disk, gcesim.OperationFault{Code: "INTERNAL_ERROR"})
+		var first sync.WaitGroup
+		first.Go(func() { equal(r, "error", r.attach(node, disk), nil) })
+		time.Sleep(3 * time.Second)
+
+		r.wantErr(errOf(r.attachAll(r.within(2*time.Second), node, disk)), nil, backoff.Transient)
+		r.wantOn(disk)
 		r.must(r.attach(node, disk))
 		r.wantOn(disk, node)
+		first.Wait()
 	})
 }

@@ -172,6 +172,18 @@ func (n *nodeLedger) inTheWay(node nodeRef, intent volumes.Intent) (operations [
 	return operations, nil
 }
 
+// hasLost reports whether a request for the disk may start an operation unseen.
+func (n *nodeLedger) hasLost(node nodeRef, key volumes.VolumeKey) bool {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	for _, r := range n.requests {
+		if r.lost && r.operation == "" && r.concerns(node, key) {
+			return true
+		}
+	}
+	return false
+}
+
 // claim returns the request for a mutation: the earlier one, with its ID, if its
 // outcome is still unknown. The caller must release it.
 func (n *nodeLedger) claim(m mutation, key volumes.VolumeKey) (r *requestRecord, reused bool, err error) {

@@ -98,7 +98,7 @@ func (r *rig) RoundTrip(request *http.Request) (*http.Response, error) {
 	intercept := r.intercept
 	r.mu.Unlock()
 	if intercept != nil {
-		if response := intercept(request); response != nil { //nolint:bodyclose // The SDK closes it.
+		if response := intercept(request); response != nil {
 			return response, backoff.Sleep(request.Context(), roundTrip)
 		}
 	}

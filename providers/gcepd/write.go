@@ -110,7 +110,8 @@ func (a *applier) run(ctx context.Context, w *write, mark, peers int) {
 }
 
 // operate sends a write and follows its operation to the end. It sets needsRead
-// if the operation failed, which may have been after it took effect.
+// if the operation failed for good, since the node may be as wanted all the same.
+// Other failures are retried, and the next attempt begins by reading.
 func (a *applier) operate(ctx context.Context, w *write, peers int) error {
 	request, reused, err := a.ledger.claim(w.mutation, w.changes[0].Volume)
 	if err != nil {
@@ -137,7 +138,7 @@ func (a *applier) operate(ctx context.Context, w *write, peers int) error {
 	}
 
 	err = call.operationError(op)
-	w.needsRead = err != nil
+	w.needsRead = !replayed && backoff.ClassOf(err) == backoff.Permanent
 	switch refusal := refusalOf(err); {
 	case err != nil && replayed:
 		// The failure may be long out of date. The next attempt has a new ID.

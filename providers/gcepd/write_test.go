@@ -363,3 +363,35 @@ func TestNodesOfAZoneShareOneSearchForOperations(t *testing.T) {
 		equal(r, "lists", r.Traffic().ByOp[opPending], 3)
 	})
 }
+
+func TestOperationThatBeginsAfterTheSearchIsNoSuccess(t *testing.T) {
+	slow := gcesim.OperationFault{Delay: time.Minute}
+	for name, prepare := range map[string]func(r *rig, node volumes.NodeID, disk volumes.VolumeID){
+		"LostRequest": func(r *rig, _ volumes.NodeID, disk volumes.VolumeID) {
+			r.faultOperations(1, disk, slow)
+			r.SetFaults(func(request volumestest.Request) volumestest.Fault {
+				switch {
+				case request.Write:
+					return volumestest.Fault{Kind: volumestest.ServeLate, Delay: 5 * time.Second}
+				case request.Op == opGet:
+					return volumestest.Fault{Delay: 10 * time.Second}
+				}
+				return volumestest.Fault{}
+			})
+		},
+		"DuringAWait": func(r *rig, node volumes.NodeID, _ volumes.VolumeID) {
+			r.must(r.StartAttach(node, r.AddVolume("other"), 10*time.Second))
+			time.AfterFunc(5*time.Second, func() { equal(r, "error", r.StartDetach(node, "pvc", slow.Delay), nil) })
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			simulate(t, gcesim.Options{EarlyEffect: true}, func(r *rig) {
+				node := r.AddNode("node")
+				disk := r.attached(node, "pvc")
+				prepare(r, node, disk)
+				r.must(r.detach(node, disk))
+				r.wantOn(disk)
+			})
+		})
+	}
+}

@@ -130,7 +130,7 @@ func (d *discovery) hasField(s *schema, path string) bool {
 func TestDiscoveryCheckFindsFaults(t *testing.T) {
 	doc := discoveryDocument(t)
 	instance := &schema{Ref: "Instance"}
-	for _, bad := range []object{{"nmae": "n"}, {"id": 1.0}, {"id": "x"}, {"status": "OFF"}, {"disks": []any{object{"mode": "RW"}}}} {
+	for _, bad := range []object{{"nickname": "n"}, {"id": 1.0}, {"id": "x"}, {"status": "OFF"}, {"disks": []any{object{"mode": "RW"}}}} {
 		if len(doc.check("instance", instance, bad)) == 0 {
 			t.Errorf("%v passed", bad)
 		}
