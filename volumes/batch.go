@@ -20,6 +20,7 @@ type Batch struct {
 	slot      *lanes.Batch[*operation]
 	open      int
 	wrote     bool // a write was sent, so the context outlives the callers
+	yielded   bool
 	ended     bool
 	retry     *retryGroup
 	heartbeat *time.Timer
@@ -77,16 +78,28 @@ func (b *Batch) Observe(view NodeView) []*Change {
 // NarrowGroup reports that the cloud refused this batch because too many were
 // running in its group. The group's cap falls to the number that it did take,
 // and widens again as batches succeed. Call it before failing the changes.
-func (b *Batch) NarrowGroup() { b.narrow(b.writer.lanes.NarrowGroup) }
+func (b *Batch) NarrowGroup() { b.tell(b.writer.lanes.NarrowGroup) }
 
 // NarrowOverall is [Batch.NarrowGroup] for the overall cap.
-func (b *Batch) NarrowOverall() { b.narrow(b.writer.lanes.NarrowOverall) }
+func (b *Batch) NarrowOverall() { b.tell(b.writer.lanes.NarrowOverall) }
 
-func (b *Batch) narrow(narrow func(*lanes.Batch[*operation], time.Time)) {
+// Yield gives up the batch's place under the group and overall caps, for an Apply
+// that is only waiting for someone else, such as for a deleted VM to let go of its
+// disks. It keeps its node. The batch may go on reading, and judging its changes;
+// [Gate.Write] refuses them, and they are tried again in a new batch.
+func (b *Batch) Yield() {
+	b.tell(func(slot *lanes.Batch[*operation], now time.Time) {
+		b.yielded = true
+		b.writer.lanes.Yield(slot, now)
+	})
+}
+
+// tell passes news of a running batch to the scheduler.
+func (b *Batch) tell(news func(*lanes.Batch[*operation], time.Time)) {
 	b.writer.mu.Lock()
 	defer b.writer.unlock()
 	if !b.ended {
-		narrow(b.slot, time.Now())
+		news(b.slot, time.Now())
 	}
 }
 

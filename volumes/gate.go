@@ -92,14 +92,17 @@ func (g *Gate) read(ctx context.Context, call Call, request backoff.Request, sen
 func (g *Gate) Write(ctx context.Context, call Call, changes []*Change, send func(ctx context.Context, open []*Change) error) error {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	write := g.writer.queueWrite(changes, cancel)
+	write, err := g.writer.queueWrite(changes, cancel)
+	if err != nil {
+		return err
+	}
 	request := backoff.Request{
 		Scopes:   g.scopes(call),
 		Urgent:   slices.ContainsFunc(changes, func(c *Change) bool { return c.Action == ActionDetach }),
 		MaxPause: maxGatePause,
 	}
 	queued := time.Now()
-	err := g.limiter.Do(ctx, request, func(ctx context.Context) error {
+	err = g.limiter.Do(ctx, request, func(ctx context.Context) error {
 		open, ok := write.claim()
 		if !ok {
 			return ErrWithdrawn

@@ -21,10 +21,15 @@ type pendingWrite struct {
 	first   []*Change // those that it was this attempt's first write for
 }
 
-func (w *writer) queueWrite(changes []*Change, cancel context.CancelFunc) *pendingWrite {
+var errYielded = backoff.Mark(errors.New("the node was busy with another change"), backoff.Conflict)
+
+func (w *writer) queueWrite(changes []*Change, cancel context.CancelFunc) (*pendingWrite, error) {
 	p := &pendingWrite{writer: w, changes: changes, cancel: cancel}
 	w.mu.Lock()
 	defer w.mu.Unlock()
+	if slices.ContainsFunc(changes, func(c *Change) bool { return c.batch.yielded }) {
+		return nil, errYielded
+	}
 	for _, c := range changes {
 		if !c.closed {
 			c.write = p
@@ -34,7 +39,7 @@ func (w *writer) queueWrite(changes []*Change, cancel context.CancelFunc) *pendi
 	if p.abandoned() {
 		cancel()
 	}
-	return p
+	return p, nil
 }
 
 func (p *pendingWrite) abandoned() bool { return len(p.changes) > 0 && p.open == 0 }

@@ -33,7 +33,7 @@ func (w *writer) fail(c *Change, err error) {
 	c.close()
 	op.phase = backingOff
 	w.setCommitted(op, op.unclear)
-	w.retryOrFinish(op, classified(err), !c.batch.slot.Narrowed(), &c.batch.retry)
+	w.retryOrFinish(op, classified(err), !c.batch.slot.Narrowed() && !errors.Is(err, errYielded), &c.batch.retry)
 }
 
 // retryOrFinish decides what follows a failed attempt. Only attempts that count

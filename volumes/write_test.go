@@ -103,6 +103,24 @@ func TestPushBackNarrowsTheGroupWithoutUsingUpAttempts(t *testing.T) {
 	})
 }
 
+func TestBatchThatYieldsFreesItsSlotAndWritesOnlyWithANewOne(t *testing.T) {
+	run(t, func(r *rig) {
+		r.connect(&volumes.Options{Caps: volumes.Caps{Overall: 1}, MaxAttempts: 1})
+		r.driver.apply = func(ctx context.Context, g *volumes.Gate, b *volumes.Batch) error {
+			if b.Node() == "waiting" && r.elapsed() == 0 {
+				b.Yield()
+				time.Sleep(time.Second)
+			}
+			return r.driver.Driver.Apply(ctx, g, b)
+		}
+		r.background(func() error { return r.attach(r.ctx, r.AddNode("waiting"), r.AddVolume("w")) })
+		r.must(r.attach(r.ctx, r.AddNode("healthy"), r.AddVolume("h")))
+		want(r, "time", r.elapsed(), writeTime)
+		r.tasks.Wait()
+		want(r, "time of the one that yielded", r.elapsed(), 2*writeTime)
+	})
+}
+
 func TestThrottledNodeGivesUpItsSlotAndKeepsItsBatch(t *testing.T) {
 	run(t, func(r *rig) {
 		r.connect(&volumes.Options{Caps: volumes.Caps{Overall: 1}})

@@ -44,6 +44,7 @@ type Batch[T any] struct {
 
 	lane    *lane[T]
 	refused map[*width]bool // the caps that this batch has narrowed
+	yielded bool
 }
 
 // Scheduler hands out batches.
@@ -166,13 +167,21 @@ func (s *Scheduler[T]) ItemDone(b *Batch[T], now time.Time) {
 
 // BatchDone frees a batch's place in its lane, its group and overall.
 func (s *Scheduler[T]) BatchDone(b *Batch[T], now time.Time) {
-	l := b.lane
-	l.batches--
-	for _, w := range []*width{&l.group.width, &s.overall} {
+	s.Yield(b, now)
+	b.lane.batches--
+	s.review(b.lane, now)
+}
+
+// Yield frees a batch's place in its group and overall. It keeps its lane.
+func (s *Scheduler[T]) Yield(b *Batch[T], now time.Time) {
+	if b.yielded {
+		return
+	}
+	b.yielded = true
+	for _, w := range []*width{&b.lane.group.width, &s.overall} {
 		w.release(b.refused[w])
 	}
-	s.unpark(l.group, now)
-	s.review(l, now)
+	s.unpark(b.lane.group, now)
 }
 
 // NarrowGroup records that the server had no room for b in its group.
@@ -194,7 +203,7 @@ func (s *Scheduler[T]) NarrowOverall(b *Batch[T], now time.Time) { b.narrow(&s.o
 func (b *Batch[T]) Narrowed() bool { return len(b.refused) > 0 }
 
 func (b *Batch[T]) narrow(w *width, now time.Time) {
-	if b.refused[w] {
+	if b.refused[w] || b.yielded {
 		return
 	}
 	if b.refused == nil {
