@@ -1,0 +1,115 @@
+package kube_test
+
+import (
+	"context"
+	"fmt"
+	"log"
+	"time"
+
+	"k8s.io/client-go/informers"
+	"k8s.io/client-go/kubernetes/fake"
+
+	"github.com/attachkit/attachkit/volumes"
+	"github.com/attachkit/attachkit/volumes/kube"
+	"github.com/attachkit/attachkit/volumes/volumestest"
+)
+
+// exampleClient has one VM, which is stopped and still holds a disk.
+func exampleClient() *volumes.Client {
+	cloud := volumestest.New(nil)
+	vm := cloud.AddNode("vm-1")
+	if err := cloud.Attach(vm, cloud.AddVolume("disk-1")); err != nil {
+		log.Fatal(err)
+	}
+	if err := cloud.StopNode(vm); err != nil {
+		log.Fatal(err)
+	}
+	client, err := volumes.New(cloud.Driver(), &volumes.Options{ReadOnly: true})
+	if err != nil {
+		log.Fatal(err)
+	}
+	return client
+}
+
+func ExampleDrainer_Check() {
+	ctx, cancel := context.WithCancel(context.Background())
+	defer cancel()
+	client, node := exampleClient(), newNode("node-1", "vm-1")
+	clientset := fake.NewSimpleClientset(node, newPV("pv-1", "disks.example.com", "disk-1"))
+
+	factory := informers.NewSharedInformerFactory(clientset, 0)
+	drainer, err := kube.NewDrainer(client, kube.FromFactory(factory), nil)
+	if err != nil {
+		log.Fatal(err)
+	}
+	factory.Start(ctx.Done())
+
+	status, err := drainer.Check(ctx, node)
+	if err != nil {
+		log.Fatal(err)
+	}
+	fmt.Println(status.SafeToDelete(), status)
+	// Output: false VM stopped, with 1 volume: pv-1 (still attached, no VolumeAttachment)
+}
+
+func ExampleDrainer_Wait() {
+	ctx, cancel := context.WithCancel(context.Background())
+	defer cancel()
+	client, node := exampleClient(), newNode("node-1", "vm-1")
+	factory := informers.NewSharedInformerFactory(fake.NewSimpleClientset(node), 0)
+	drainer, err := kube.NewDrainer(client, kube.FromFactory(factory), &kube.DrainOptions{Ignore: []volumes.VolumeID{"disk-1"}})
+	if err != nil {
+		log.Fatal(err)
+	}
+	factory.Start(ctx.Done())
+
+	status, err := drainer.Wait(ctx, node, &kube.WaitOptions{
+		DetachTimeout:   5 * time.Minute,
+		ReattachTimeout: 90 * time.Second,
+	})
+	fmt.Println(status, err)
+	// Output: nothing remains but 1 volume: disk-1 (on the ignore list) <nil>
+}
+
+func ExampleInstances() {
+	ctx, cancel := context.WithCancel(context.Background())
+	defer cancel()
+	client, node := exampleClient(), newNode("node-1", "vm-1")
+	factory := informers.NewSharedInformerFactory(fake.NewSimpleClientset(node), 0)
+
+	instances, err := kube.NewInstances(client, factory.Core().V1().Nodes().Lister(), nil)
+	if err != nil {
+		log.Fatal(err)
+	}
+	factory.Start(ctx.Done())
+
+	fmt.Println(instances.InstanceExists(ctx, node))
+	fmt.Println(instances.InstanceShutdown(ctx, node))
+	// Output:
+	// true <nil>
+	// true <nil>
+}
+
+func ExampleAudit() {
+	ctx, client := context.Background(), exampleClient()
+	pv := newPV("pv-2", "disks.example.com", "disk-2")
+	clientset := fake.NewSimpleClientset(newNode("node-1", "vm-1"), pv, newAttachment("node-1", pv))
+
+	snapshot, err := kube.ReadSnapshot(ctx, clientset)
+	if err != nil {
+		log.Fatal(err)
+	}
+	report, err := kube.Audit(ctx, client, snapshot, nil)
+	if err != nil {
+		log.Fatal(err)
+	}
+	for _, f := range report.Missing {
+		fmt.Println("missing:", f.PersistentVolume, "on", f.NodeName)
+	}
+	for _, f := range report.Dangling {
+		fmt.Println("dangling:", f.Volume, "on", f.NodeName)
+	}
+	// Output:
+	// missing: pv-2 on node-1
+	// dangling: disk-1 on node-1
+}

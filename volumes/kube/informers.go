@@ -1,0 +1,165 @@
+package kube
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+
+	corev1 "k8s.io/api/core/v1"
+	storagev1 "k8s.io/api/storage/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/client-go/informers"
+	"k8s.io/client-go/tools/cache"
+)
+
+// Object is a Kubernetes object. It has the methods of controller-runtime's
+// client.Object.
+type Object interface {
+	metav1.Object
+	runtime.Object
+}
+
+// Informer is the part of an informer that client-go's and controller-runtime's
+// have in common.
+type Informer interface {
+	AddEventHandler(handler cache.ResourceEventHandler) (cache.ResourceEventHandlerRegistration, error)
+}
+
+// Informers returns the program's shared informer for the kind of an empty
+// object, so that this package opens no watch and copies no object of its own.
+// The caller starts the informers, and must not filter them.
+//
+// With client-go, use [FromFactory]. With controller-runtime, return
+// mgr.GetCache().GetInformer(ctx, kind).
+type Informers func(kind Object) (Informer, error)
+
+// FromFactory returns a factory's informers. Start the factory after the call
+// that they are passed to.
+func FromFactory(factory informers.SharedInformerFactory) Informers {
+	return func(kind Object) (Informer, error) {
+		if factory == nil {
+			return nil, errors.New("the informer factory is nil")
+		}
+		switch kind.(type) {
+		case *corev1.Node:
+			return factory.Core().V1().Nodes().Informer(), nil
+		case *corev1.Pod:
+			return factory.Core().V1().Pods().Informer(), nil
+		case *corev1.PersistentVolume:
+			return factory.Core().V1().PersistentVolumes().Informer(), nil
+		case *storagev1.VolumeAttachment:
+			return factory.Storage().V1().VolumeAttachments().Informer(), nil
+		default:
+			return nil, fmt.Errorf("no informer for %T", kind)
+		}
+	}
+}
+
+const (
+	byNode   = "node"
+	byVolume = "volume"
+	byClaim  = "claim"
+	byDisk   = "disk"
+)
+
+// cluster indexes the informers' objects, so that a question about one node
+// costs the same in a cluster of any size.
+type cluster struct {
+	nodes       index[*corev1.Node]
+	pods        index[*corev1.Pod]
+	volumes     index[*corev1.PersistentVolume]
+	attachments index[*storagev1.VolumeAttachment]
+}
+
+func watchCluster(source Informers) (*cluster, error) {
+	c := &cluster{}
+	return c, errors.Join(
+		c.nodes.watch(source, &corev1.Node{}, nil),
+		c.pods.watch(source, &corev1.Pod{}, map[string]func(*corev1.Pod) string{
+			byNode: func(pod *corev1.Pod) string { return pod.Spec.NodeName },
+		}),
+		c.volumes.watch(source, &corev1.PersistentVolume{}, map[string]func(*corev1.PersistentVolume) string{
+			byClaim: claimOf,
+			byDisk: func(pv *corev1.PersistentVolume) string {
+				return looseKey(sourceOf(&pv.Spec.PersistentVolumeSource).id)
+			},
+		}),
+		c.attachments.watch(source, &storagev1.VolumeAttachment{}, map[string]func(*storagev1.VolumeAttachment) string{
+			byNode:   func(a *storagev1.VolumeAttachment) string { return a.Spec.NodeName },
+			byVolume: volumeNameOf,
+		}),
+	)
+}
+
+func (c *cluster) synced() bool {
+	return c.nodes.synced() && c.pods.synced() && c.volumes.synced() && c.attachments.synced()
+}
+
+// claimOf returns "namespace/name" of the claim that has the volume now, or "".
+// A released volume still names a claim, whose name may be in use again.
+func claimOf(pv *corev1.PersistentVolume) string {
+	ref := pv.Spec.ClaimRef
+	if ref == nil || pv.Status.Phase == corev1.VolumeReleased || pv.Status.Phase == corev1.VolumeFailed {
+		return ""
+	}
+	return ref.Namespace + "/" + ref.Name
+}
+
+// index holds pointers to one informer's objects. It is fed by events because
+// controller-runtime does not expose its informers' stores.
+type index[T Object] struct {
+	store  cache.Indexer
+	synced func() bool
+}
+
+func (x *index[T]) watch(source Informers, kind T, keys map[string]func(T) string) error {
+	indexers := cache.Indexers{}
+	for name, keyOf := range keys {
+		indexers[name] = func(object any) ([]string, error) {
+			if key := keyOf(object.(T)); key != "" {
+				return []string{key}, nil
+			}
+			return nil, nil
+		}
+	}
+	x.store = cache.NewIndexer(cache.DeletionHandlingMetaNamespaceKeyFunc, indexers)
+	informer, err := source(kind)
+	if err == nil && informer == nil {
+		err = errors.New("the informer is nil")
+	}
+	if err != nil {
+		return fmt.Errorf("kube: watching %T: %w", kind, err)
+	}
+	// The store fails only for an object without a name, which no informer has.
+	registration, err := informer.AddEventHandler(cache.ResourceEventHandlerFuncs{
+		AddFunc:    func(object any) { _ = x.store.Add(object) },
+		UpdateFunc: func(_, object any) { _ = x.store.Update(object) },
+		DeleteFunc: func(object any) { _ = x.store.Delete(object) },
+	})
+	if err != nil {
+		return fmt.Errorf("kube: watching %T: %w", kind, err)
+	}
+	x.synced = registration.HasSynced
+	return nil
+}
+
+// get returns the cluster-scoped object with a name, or nil.
+func (x *index[T]) get(name string) T {
+	object, _, _ := x.store.GetByKey(name)
+	found, _ := object.(T)
+	return found
+}
+
+// by returns the objects with a key, in the order of their names.
+func (x *index[T]) by(index, key string) []T {
+	names, _ := x.store.IndexKeys(index, key) // Fails only for an unknown index.
+	slices.Sort(names)
+	found := make([]T, 0, len(names))
+	for _, name := range names {
+		if object, ok, _ := x.store.GetByKey(name); ok {
+			found = append(found, object.(T))
+		}
+	}
+	return found
+}

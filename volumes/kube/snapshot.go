@@ -1,0 +1,168 @@
+package kube
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	corev1 "k8s.io/api/core/v1"
+	storagev1 "k8s.io/api/storage/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/tools/pager"
+
+	"github.com/attachkit/attachkit/volumes"
+)
+
+// Snapshot is what a cluster believes about its attachments. Get one from
+// [ReadSnapshot], or fill it in from a cache.
+type Snapshot struct {
+	_                 struct{}
+	VolumeAttachments []storagev1.VolumeAttachment
+	PersistentVolumes []corev1.PersistentVolume
+	Nodes             []corev1.Node
+	// CSINodes may be left out. They name the nodes that have no providerID.
+	CSINodes []storagev1.CSINode
+}
+
+// ReadSnapshot lists the four kinds of object, in pages.
+func ReadSnapshot(ctx context.Context, cluster kubernetes.Interface) (Snapshot, error) {
+	if cluster == nil {
+		return Snapshot{}, errors.New("kube: the clientset is nil")
+	}
+	var s Snapshot
+	// Attachments come first, so that what they refer to is in the later lists.
+	err := listAll(ctx, "VolumeAttachments", cluster.StorageV1().VolumeAttachments().List, &s.VolumeAttachments)
+	if err == nil {
+		err = listAll(ctx, "PersistentVolumes", cluster.CoreV1().PersistentVolumes().List, &s.PersistentVolumes)
+	}
+	if err == nil {
+		err = listAll(ctx, "Nodes", cluster.CoreV1().Nodes().List, &s.Nodes)
+	}
+	if err == nil {
+		err = listAll(ctx, "CSINodes", cluster.StorageV1().CSINodes().List, &s.CSINodes)
+	}
+	if err != nil {
+		return Snapshot{}, err
+	}
+	return s, nil
+}
+
+func listAll[Item any, List runtime.Object](
+	ctx context.Context, kind string, list func(context.Context, metav1.ListOptions) (List, error), items *[]Item,
+) error {
+	pages := pager.New(func(ctx context.Context, opts metav1.ListOptions) (runtime.Object, error) { return list(ctx, opts) })
+	err := pages.EachListItem(ctx, metav1.ListOptions{}, func(item runtime.Object) error {
+		*items = append(*items, *any(item).(*Item))
+		return nil
+	})
+	if err != nil {
+		return fmt.Errorf("kube: listing %s: %w", kind, err)
+	}
+	return nil
+}
+
+// Queries turns the VolumeAttachments of the given CSI drivers (see [CSIDrivers];
+// none means all) into one query per node. A node goes by its providerID, or else
+// by the ID saved on an attachment, or else by its CSINode's.
+//
+// The error names the attachments that had to be left out for want of an ID. The
+// queries are good either way.
+func (s Snapshot) Queries(drivers ...string) ([]volumes.Query, error) {
+	var queries []volumes.Query
+	var errs []error
+	for _, m := range s.machines(drivers) {
+		query := volumes.Query{Node: m.id}
+		for _, a := range m.attachments {
+			switch {
+			case a.foreign:
+			case a.err != nil:
+				errs = append(errs, a.err)
+			case m.err != nil:
+				errs = append(errs, fmt.Errorf("VolumeAttachment %s: %w", a.Name, m.err))
+			default:
+				query.Volumes = append(query.Volumes, a.volume)
+			}
+		}
+		if len(query.Volumes) > 0 {
+			queries = append(queries, query)
+		}
+	}
+	return queries, errors.Join(errs...)
+}
+
+// machine is a VM that a Node or a VolumeAttachment refers to.
+type machine struct {
+	name        string
+	id          volumes.NodeID
+	err         error // why there is no id
+	attachments []resolvedAttachment
+}
+
+type resolvedAttachment struct {
+	*storagev1.VolumeAttachment
+	volume  volumes.VolumeID
+	err     error // why there is no volume
+	foreign bool  // not a disk of this cloud
+}
+
+// machines returns one machine per node ID, and one per node that has none.
+func (s Snapshot) machines(drivers driverSet) []*machine {
+	var all []*machine
+	byName := make(map[string]*machine, len(s.Nodes))
+	for i := range s.Nodes {
+		m := &machine{name: s.Nodes[i].Name}
+		m.id, m.err = NodeID(&s.Nodes[i])
+		all, byName[m.name] = append(all, m), m
+	}
+	pvs := make(map[string]*corev1.PersistentVolume, len(s.PersistentVolumes))
+	for i := range s.PersistentVolumes {
+		pvs[s.PersistentVolumes[i].Name] = &s.PersistentVolumes[i]
+	}
+	for i := range s.VolumeAttachments {
+		a := resolvedAttachment{VolumeAttachment: &s.VolumeAttachments[i]}
+		a.volume, a.err = AttachmentVolumeID(a.VolumeAttachment, pvs[volumeNameOf(a.VolumeAttachment)])
+		a.foreign = !drivers.has(a.Spec.Attacher) || a.err == nil && !drivers.owns(source{a.Spec.Attacher, a.volume})
+		m := byName[a.Spec.NodeName]
+		if m == nil {
+			m = &machine{name: a.Spec.NodeName, err: noID("Node %s is missing", a.Spec.NodeName)}
+			all, byName[m.name] = append(all, m), m
+		}
+		if m.err != nil && !a.foreign {
+			m.adopt(AttachmentNodeID(a.VolumeAttachment))
+		}
+		m.attachments = append(m.attachments, a)
+	}
+	for i := range s.CSINodes {
+		if m := byName[s.CSINodes[i].Name]; m != nil {
+			for _, driver := range s.CSINodes[i].Spec.Drivers {
+				if drivers.has(driver.Name) {
+					m.adopt(CSINodeID(&s.CSINodes[i], driver.Name))
+				}
+			}
+		}
+	}
+	return mergeByID(all)
+}
+
+// adopt takes an ID if the machine has none yet.
+func (m *machine) adopt(id volumes.NodeID, err error) {
+	if m.err != nil && err == nil {
+		m.id, m.err = id, nil
+	}
+}
+
+// mergeByID joins the Nodes that a VM left behind by registering under a new name.
+func mergeByID(all []*machine) []*machine {
+	merged := all[:0]
+	byID := make(map[volumes.NodeID]*machine, len(all))
+	for _, m := range all {
+		if first := byID[m.id]; first != nil && m.err == nil {
+			first.attachments = append(first.attachments, m.attachments...)
+			continue
+		}
+		merged, byID[m.id] = append(merged, m), m
+	}
+	return merged
+}
