@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/attachkit/attachkit/backoff"
+	"github.com/attachkit/attachkit/batching"
 	"github.com/attachkit/attachkit/volumes"
 )
 
@@ -70,6 +71,9 @@ func (r *run) checkCall(c *call) {
 }
 
 func (r *run) checkClaim(a answer, permits []permit) {
+	if crash, ok := errors.AsType[*batching.PanicError](a.Err); ok {
+		r.violatef(liveness, "%v met a %v\n%s", a, crash, crash.Stack)
+	}
 	if errors.Is(a.Err, volumes.ErrNodeNotFound) && r.truth.alwaysAlive(a.node, r.oldest(a.call), a.end) {
 		r.violatef(noFalseSuccess, "%v said that the node was not found", a)
 	}

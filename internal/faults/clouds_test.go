@@ -30,6 +30,10 @@ type world struct {
 	sendsRetryAfter, canForce bool
 	// showsEarly means that a read may show an operation that is still running as done.
 	showsEarly bool
+	// stoppedTakesNoLock means that the cloud lets a stopped node share any volume.
+	stoppedTakesNoLock bool
+	// goneShowsNamedOnly means that a deleted node's volumes cannot be listed.
+	goneShowsNamedOnly bool
 	// upset, if set, causes a fault that only this cloud has.
 	upset func(d dice, node volumes.NodeID)
 	// misuse, if set, lists the requests that no careful client would send.
@@ -139,7 +143,7 @@ func vsphereCloud(_ *testing.T, s scenario, trouble func(volumes.NodeID) operati
 		}
 	})
 	return &world{
-		Simulator: sim, switches: fmt.Sprintf("%+v", opts), lag: s.lag, misuse: sim.Violations,
+		Simulator: sim, switches: fmt.Sprintf("%+v", opts), lag: s.lag, misuse: sim.Violations, stoppedTakesNoLock: !opts.CNS,
 		upset: func(d dice, node volumes.NodeID) {
 			pick(d, sim.DropSessions, sim.ForgetVersions, func() { _ = sim.Reregister(node) })()
 		},
@@ -201,6 +205,7 @@ func azureCloud(_ *testing.T, s scenario, trouble func(volumes.NodeID) operation
 	})
 	return &world{
 		Simulator: sim, switches: fmt.Sprintf("%+v", opts), lag: s.lag, release: opts.ReleaseDelay, slots: s.slots, sendsRetryAfter: true, canForce: true,
-		upset: func(_ dice, node volumes.NodeID) { _ = sim.Update(node) },
+		goneShowsNamedOnly: true,
+		upset:              func(_ dice, node volumes.NodeID) { _ = sim.Update(node) },
 	}
 }

@@ -113,8 +113,34 @@ func (r *run) checkEffects(permits []permit) {
 			if !e.outside && !r.released(e) {
 				r.checkEffect(e, permits)
 			}
+			if e.action == volumes.ActionAttach && len(e.holders) > 1 && !r.racedWithoutALock(e, permits) {
+				r.violatef(exclusiveAttachment, "%s is on %v at %s", volume, e.holders, clock(e.from))
+			}
 		}
 	}
+}
+
+// racedWithoutALock reports whether a second attach met a cloud that could not refuse
+// it, and a holder that another writer added too late for the call to be sure to see.
+func (r *run) racedWithoutALock(second effect, permits []permit) bool {
+	if !r.world.stoppedTakesNoLock {
+		return false
+	}
+	return slices.ContainsFunc(r.effects(second.volume), func(first effect) bool {
+		_, holds := second.holders[first.node]
+		if first.action != volumes.ActionAttach || first.node == second.node || !holds ||
+			!r.truth.stopped[first.node] && !r.truth.stopped[second.node] {
+			return false
+		}
+		return slices.ContainsFunc(permits, func(ours permit) bool {
+			theirs := func(p permit) bool { return p.covers(first) && p.client != ours.client }
+			return ours.covers(second) && first.from > r.oldest(ours.call) && (first.outside || slices.ContainsFunc(permits, theirs))
+		})
+	})
+}
+
+func (p permit) covers(e effect) bool {
+	return p.pair == e.pair && p.action == e.action && p.start < e.from && (p.until >= e.from || p.until > e.before)
 }
 
 func (r *run) checkEffect(e effect, permits []permit) {
@@ -123,7 +149,7 @@ func (r *run) checkEffect(e effect, permits []permit) {
 		if p.pair != e.pair || p.action != e.action || p.start >= e.from {
 			continue
 		}
-		if (p.until >= e.from || p.until > e.before) && (p.succeeded() || p.doubtful || r.undoneBy(e, p.end, permits)) {
+		if p.covers(e) && (p.succeeded() || p.doubtful || r.undoneBy(e, p.end, permits)) {
 			return
 		}
 		if latest == nil || p.start > latest.start {

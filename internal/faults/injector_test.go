@@ -146,7 +146,10 @@ func (r *run) churnNode(d dice) {
 	old := r.node(i)
 	if d.chance(0.25) {
 		r.notef("outside: stop %s", old)
-		r.truth.interfere(func() { r.must(r.world.StopNode(old)) })
+		r.truth.interfere(func() {
+			r.must(r.world.StopNode(old))
+			r.truth.stopped[old] = true
+		})
 		return
 	}
 	r.count("node deleted")

@@ -88,6 +88,9 @@ func allows(action volumes.Action, node int, change int8) step {
 func (r *run) checkLinearizable(permits []permit) {
 	nodes := append([]volumes.NodeID{""}, slices.Sorted(maps.Keys(r.truth.lives))...)
 	for _, volume := range r.contended {
+		if slices.ContainsFunc(r.truth.epochs[volume], func(e epoch) bool { return len(e.holders) > 1 }) {
+			continue // The model has one holder. checkEffects judges a second.
+		}
 		var history []porcupine.Operation
 		add := func(from, to moment, s step) {
 			history = append(history, porcupine.Operation{Input: s, Call: int64(from), Return: int64(to)})
@@ -113,7 +116,7 @@ func (r *run) checkLinearizable(permits []permit) {
 			}
 		}
 		for _, p := range permits {
-			if p.volume == volume && (p.doubtful || !p.succeeded() || len(r.writesTo(p.node, p.start, p.end)) > 1) {
+			if p.volume == volume && (p.doubtful || !p.succeeded() || r.mayBeEarly(p.answer, permits) || len(r.writesTo(p.node, p.start, p.end)) > 1) {
 				allow(p.start, p.until, p.action, p.node)
 			}
 		}

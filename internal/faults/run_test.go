@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"fmt"
+	"log/slog"
 	"regexp"
 	"runtime"
 	"slices"
@@ -152,6 +153,7 @@ func (r *run) newClient() client {
 	}
 	opts := &volumes.Options{
 		Caps: r.caps, OperationTimeout: r.operationTimeout, Hooks: r.hooks(id),
+		Logger: slog.New(panicWatcher{slog.DiscardHandler, r.history}),
 		// The usual curves, less the jitter that no seed controls.
 		RetryPolicy: backoff.Policy{
 			Default: backoff.Curve{Initial: 250 * time.Millisecond, Max: 4 * time.Second, Jitter: backoff.NoJitter},
@@ -189,6 +191,25 @@ func (r *run) hooks(client int) volumes.Hooks {
 		},
 		Progress: func(volumes.ProgressEvent) { misbehave() },
 	}
+}
+
+// panicWatcher finds the driver's panics, which the client turns into errors.
+type panicWatcher struct {
+	slog.Handler
+	history *history
+}
+
+func (panicWatcher) Enabled(_ context.Context, level slog.Level) bool {
+	return level >= slog.LevelError
+}
+
+func (w panicWatcher) Handle(_ context.Context, record slog.Record) error {
+	for attr := range record.Attrs {
+		if attr.Key == "stack" {
+			w.history.violatef(liveness, "%s: %v", record.Message, attr.Value)
+		}
+	}
+	return nil
 }
 
 // restart replaces a client. The old one has this long to finish its writes, and

@@ -31,11 +31,15 @@ type truth struct {
 	volumes []volumes.VolumeID
 	epochs  map[volumes.VolumeID][]epoch
 	lives   map[volumes.NodeID][]lifetime
+	stopped map[volumes.NodeID]bool
 	sampled moment
 }
 
 func newTruth(w *world, h *history) *truth {
-	return &truth{world: w, history: h, epochs: map[volumes.VolumeID][]epoch{}, lives: map[volumes.NodeID][]lifetime{}}
+	return &truth{
+		world: w, history: h,
+		epochs: map[volumes.VolumeID][]epoch{}, lives: map[volumes.NodeID][]lifetime{}, stopped: map[volumes.NodeID]bool{},
+	}
 }
 
 func (t *truth) sample() {
@@ -66,9 +70,6 @@ func (t *truth) sampleLocked(outside bool) {
 		t.history.notef("  truth: %s is on %v", volume, held)
 		if !exists {
 			t.history.violatef(noCollateralChange, "%s was destroyed by %s", volume, clock(now))
-		}
-		if len(held) > 1 {
-			t.history.violatef(exclusiveAttachment, "%s is on %v at %s", volume, held, clock(now))
 		}
 	}
 	// A sample is not atomic, so an operation that ends in the middle of one can
