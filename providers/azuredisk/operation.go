@@ -57,7 +57,8 @@ func (op *operation) heed(reply *http.Response) {
 // the changes. Only ctx makes it abandon one that may be running.
 //
 // At the time the operation should be over, await reads the VM instead of polling:
-// if the work is done, that one request also confirms it.
+// if the work is done, that one request also confirms it. It does the same
+// whenever the operation cannot be polled.
 func (a *attempt) await(ctx context.Context, op *operation) (*machine, error) {
 	pace := a.timing.pace(op.kind)
 	for !op.over {
@@ -66,8 +67,8 @@ func (a *attempt) await(ctx context.Context, op *operation) (*machine, error) {
 			return nil, err
 		}
 		var pollErr error
-		if !due && op.link != "" {
-			if pollErr = a.poll(ctx, op); pollErr == nil || backoff.ClassOf(pollErr) == backoff.Throttled {
+		if !due && op.link != "" && a.gate.Cooldown(a.call(a.ref.pollRequest())) == nil {
+			if pollErr = a.poll(ctx, op); pollErr == nil {
 				continue
 			}
 		}
@@ -76,7 +77,7 @@ func (a *attempt) await(ctx context.Context, op *operation) (*machine, error) {
 			continue
 		}
 		if done := !a.anyOpen(op.changes); done || !due || vm.deleting() {
-			if op.monitor {
+			if op.monitor && backoff.ClassOf(pollErr) != backoff.Throttled {
 				op.failure = pollErr // Where a Location reports a failure.
 			}
 			a.timing.learn(op, vm)

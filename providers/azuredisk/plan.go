@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/attachkit/attachkit/backoff"
 	"github.com/attachkit/attachkit/volumes"
 )
 
@@ -134,7 +135,7 @@ const uncachedFromGB = 4096
 
 func (a *attempt) fitness(ctx context.Context, vm *machine, c *volumes.Change, d *disk, holders map[string]sighting) error {
 	if d == nil {
-		return volumes.NewError(volumes.ErrVolumeNotFound, "", a.lastRefusal)
+		return backoff.Mark(volumes.NewError(volumes.ErrVolumeNotFound, "", a.lastRefusal), backoff.Permanent)
 	}
 	options, _ := attachOptions(c.Intent)
 	uncached := d.shares > 1 || d.sizeGB >= uncachedFromGB || d.sku == "UltraSSD_LRS" || d.sku == "PremiumV2_LRS"

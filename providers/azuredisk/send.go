@@ -20,11 +20,11 @@ func (a *attempt) send(ctx context.Context, w *write) (op *operation, err error)
 	r := a.ref.writeRequest(w.update)
 	err = a.gate.Write(ctx, a.call(r), w.changes, func(ctx context.Context, open []*volumes.Change) error {
 		w.changes = open
-		call := a.action(w)
+		build := a.action
 		if w.update {
-			call = a.update(w)
+			build = a.update
 		}
-		reply, err := a.exchange(ctx, r, call) //nolint:bodyclose // The SDK has read and closed it.
+		reply, err := a.exchange(ctx, r, build(w)) //nolint:bodyclose // The SDK has read and closed it.
 		if reply == nil || reply.StatusCode >= http.StatusMultipleChoices {
 			return err
 		}
