@@ -7,6 +7,7 @@
 package gcepd
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -38,6 +39,9 @@ type Options struct {
 	_ struct{}
 	// Scope is what [volumes.Client.List] covers. It limits no other call.
 	Scope Scope
+	// ConcurrentOperations is how many attaches and detaches may be under way in
+	// one region of a project. The default is GCE's default quota, 500.
+	ConcurrentOperations int
 }
 
 // Scope selects instances.
@@ -76,6 +80,7 @@ type Driver struct {
 	scope   Scope
 	ledger  ledger
 	pending pendingReader
+	room    regionRoom
 	// zonePages is how many pages each zone's listing is known to have.
 	zonePages memo[zoneRef, int]
 	// projectIDs maps project numbers to IDs.
@@ -91,10 +96,11 @@ var _ volumes.Driver = (*Driver)(nil)
 // An endpoint is a scheme and host, with no path. The Timeout of an HTTP client
 // should be zero or above two minutes, the length of a wait for an operation.
 func New(ctx context.Context, opts *Options, clientOpts ...option.ClientOption) (*Driver, error) {
-	var scope Scope
-	if opts != nil {
-		scope = opts.Scope
+	opts = cmp.Or(opts, &Options{})
+	if opts.ConcurrentOperations < 0 {
+		return nil, fmt.Errorf("gcepd: Options.ConcurrentOperations is negative (%d)", opts.ConcurrentOperations)
 	}
+	scope := opts.Scope
 	if err := scope.validate(); err != nil {
 		return nil, fmt.Errorf("gcepd: %w", err)
 	}
@@ -105,14 +111,15 @@ func New(ctx context.Context, opts *Options, clientOpts ...option.ClientOption) 
 	if err != nil {
 		return nil, fmt.Errorf("gcepd: %w", err)
 	}
-	return &Driver{api: api, scope: scope}, nil
+	size := cmp.Or(opts.ConcurrentOperations, regionOperations)
+	return &Driver{api: api, scope: scope, room: regionRoom{size: size, regions: map[string]*region{}}}, nil
 }
 
 // Info describes the driver.
 func (d *Driver) Info() volumes.DriverInfo {
 	return volumes.DriverInfo{
 		Name: providerName,
-		Caps: volumes.Caps{PerNode: queueDepth, PerGroup: regionOperations},
+		Caps: volumes.Caps{PerNode: queueDepth, PerGroup: d.room.size},
 		// Callers that arrive together share the reads around their writes.
 		Gather:         20 * time.Millisecond,
 		LateEffect:     lateEffect,
@@ -157,7 +164,7 @@ func (d *Driver) Locate(ctx context.Context, gate *volumes.Gate, key volumes.Nod
 		d.learnProject(node.project, vm.GetSelfLink())
 	}
 	node.project = d.projectID(node.project)
-	return volumes.Location{Key: node.key(), Group: node.project + "/" + node.region()}, nil
+	return volumes.Location{Key: node.key(), Group: node.group()}, nil
 }
 
 // Release does nothing: the driver keeps nothing on the server, and none of its

@@ -3,6 +3,7 @@ package gcepd
 import (
 	"context"
 	"errors"
+	"slices"
 	"sync"
 	"time"
 
@@ -17,6 +18,8 @@ const (
 	// minPoll and maxPoll space the waits of a server that returns early.
 	minPoll = 200 * time.Millisecond
 	maxPoll = 10 * time.Second
+	// getInterval spaces the reads of an operation that cannot be waited on.
+	getInterval = 2 * time.Second
 	// maxPollRefusals is how many times in a row a poll may be refused for good,
 	// as for lack of permission, before the caller is told.
 	maxPollRefusals = 3
@@ -69,11 +72,30 @@ func (a *applier) poll(ctx context.Context, name string) (*computepb.Operation, 
 	if a.gate.Cooldown(waitCall(a.node).Call) == nil {
 		return a.api.waitOperation(ctx, a.gate.Poll, a.node, name)
 	}
+	if op := a.findPending(ctx, name); op != nil {
+		return op, nil
+	}
 	op, err := a.api.getOperation(ctx, a.gate.Poll, a.node, name)
 	if err == nil && !isDone(op) {
-		err = backoff.Sleep(ctx, 2*time.Second)
+		err = backoff.Sleep(ctx, getInterval)
 	}
 	return op, err
+}
+
+// findPending spares a get for each of many operations, by looking for them in
+// one listing at the clock's next tick. Nil says nothing of the operation.
+func (a *applier) findPending(ctx context.Context, name string) *computepb.Operation {
+	if !a.room.busy(a.node) || waitCall(a.node).filterSpent(a.gate) {
+		return nil
+	}
+	if backoff.Sleep(ctx, time.Until(time.Now().Truncate(getInterval).Add(getInterval))) != nil {
+		return nil
+	}
+	pending, _ := a.pending.read(ctx, a.api, a.gate, a.node)
+	if i := slices.IndexFunc(pending, func(op *computepb.Operation) bool { return op.GetName() == name }); i >= 0 {
+		return pending[i]
+	}
+	return nil
 }
 
 // waitOut returns once the operations are over, however they ended.

@@ -120,11 +120,12 @@ func (a *applier) operate(ctx context.Context, w *write, peers int) error {
 	defer a.ledger.release(request)
 
 	call := writeCall(a.node, w.action)
-	op, err := a.send(ctx, call, w, request)
+	op, leaveRegion, err := a.send(ctx, call, w, request)
 	if err != nil {
 		return err
 	}
 	defer a.ledger.queue.leave()
+	defer leaveRegion()
 	replayed := reused && isDone(op)
 	if isDone(op) {
 		a.ledger.forget(func(r *requestRecord) bool { return r == request })
@@ -152,22 +153,30 @@ func (a *applier) operate(ctx context.Context, w *write, peers int) error {
 	return err
 }
 
-// send returns an operation, and holds a place in the VM's queue for it. A write
-// that finds the queue full goes again when one of this driver's operations ends.
-func (a *applier) send(ctx context.Context, call call, w *write, request *requestRecord) (*computepb.Operation, error) {
+// send returns an operation, and holds a place in the VM's queue and one in the
+// region for it. A write that finds the queue full goes again when one of this
+// driver's operations ends.
+func (a *applier) send(ctx context.Context, call call, w *write, request *requestRecord) (*computepb.Operation, func(), error) {
 	for {
 		if err := a.ledger.queue.enter(ctx); err != nil {
-			return nil, err
+			return nil, nil, err
+		}
+		leaveRegion, err := a.room.enter(ctx, a.node)
+		if err != nil {
+			a.ledger.queue.leave()
+			return nil, nil, err
 		}
 		var op *computepb.Operation
-		err := a.gate.Write(ctx, call.Call, w.changes, func(ctx context.Context, _ []*volumes.Change) (err error) {
+		err = a.gate.Write(ctx, call.Call, w.changes, func(ctx context.Context, _ []*volumes.Change) (err error) {
 			op, err = a.api.mutate(ctx, a.node, w.mutation, request.id)
 			return call.classify(err)
 		})
-		switch {
-		case err == nil:
+		if err == nil {
 			a.ledger.sent(request, op.GetName())
-			return op, nil
+			return op, leaveRegion, nil
+		}
+		leaveRegion()
+		switch {
 		case errors.Is(err, volumes.ErrUnconfirmed):
 			a.ledger.sent(request, "")
 		case refusalOf(err).condition == queueFull:
@@ -178,7 +187,7 @@ func (a *applier) send(ctx context.Context, call call, w *write, request *reques
 			continue
 		}
 		a.ledger.queue.leave()
-		return nil, err
+		return nil, nil, err
 	}
 }
 

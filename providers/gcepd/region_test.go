@@ -1,0 +1,59 @@
+package gcepd_test
+
+import (
+	"fmt"
+	"testing"
+	"time"
+
+	"github.com/attachkit/attachkit/internal/sim/gcesim"
+	"github.com/attachkit/attachkit/providers/gcepd"
+	"github.com/attachkit/attachkit/volumes"
+)
+
+func (r *rig) attachAcross(nodes, perNode int) {
+	var requests []volumes.AttachRequest
+	for n := range nodes {
+		node := r.AddNode(fmt.Sprint("node-", n))
+		for _, disk := range r.disks(fmt.Sprint("pvc-", n), perNode) {
+			requests = append(requests, volumes.AttachRequest{Node: node, Volume: disk})
+		}
+	}
+	_, err := r.client.Attach(r.ctx, requests)
+	r.must(err)
+	for _, request := range requests {
+		r.wantOn(request.Volume, request.Node)
+	}
+}
+
+func TestWritesStayWithinTheRegionsOperations(t *testing.T) {
+	simulate(t, gcesim.Options{OperationTime: 10 * time.Second, ConcurrentOperations: 6}, func(r *rig) {
+		r.client = r.newClient(&gcepd.Options{ConcurrentOperations: 6}, nil)
+		atMost(r, "time", elapsed(func() { r.attachAcross(3, 4) }), 21*time.Second)
+		equal(r, "throttles", r.Traffic().Throttled, 0)
+	})
+}
+
+func TestWriteThatWaitsLongForRoomIsPlannedAgain(t *testing.T) {
+	simulate(t, gcesim.Options{OperationTime: 90 * time.Second}, func(r *rig) {
+		r.client = r.newClient(&gcepd.Options{ConcurrentOperations: 1}, nil)
+		r.attachAcross(1, 2)
+		equal(r, "searches for pending operations", r.Traffic().ByOp[opPending], 2)
+		equal(r, "writes", r.Traffic().Writes, 2)
+	})
+}
+
+func TestManyOperationsShareAListingWhenWaitsAreSpent(t *testing.T) {
+	simulate(t, gcesim.Options{OperationTime: 20 * time.Second}, func(r *rig) {
+		r.UseQuota(gcesim.Project, gcesim.Region, gcesim.Waits, 750)
+		atMost(r, "time", elapsed(func() { r.attachAcross(10, 5) }), 23*time.Second)
+		equal(r, "gets of operations", r.Traffic().ByOp["zoneOperations.get"], 50)
+		atMost(r, "listings", r.Traffic().ByOp[opPending], 15)
+	})
+}
+
+func TestNegativeConcurrentOperationsIsRefused(t *testing.T) {
+	_, err := gcepd.New(t.Context(), &gcepd.Options{ConcurrentOperations: -1}, gcesim.New(nil).ClientOptions()...)
+	if want := "gcepd: Options.ConcurrentOperations is negative (-1)"; fmt.Sprint(err) != want {
+		t.Errorf("got %v, want %s", err, want)
+	}
+}
