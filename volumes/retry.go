@@ -12,6 +12,9 @@ import (
 // little since the batch's first failure. The gate still enforces any cool-down.
 const retrySlack = 100 * time.Millisecond
 
+// errRetrying carries a class, without the retry-after of the error that it is from.
+var errRetrying = errors.New("retrying")
+
 // retryGroup is operations that failed together and go back together, so that
 // jitter does not split a batch.
 type retryGroup struct {
@@ -46,8 +49,10 @@ func (w *writer) retryOrFinish(op *operation, err error, counts bool, group **re
 		op.failures++
 	}
 	now := time.Now()
-	at := now.Add(w.opts.RetryPolicy.Delay(err, op.backoffs))
+	// A retry-after gets no jitter, so that all that waited for it can batch again.
+	// The limiter spaces the requests.
 	retryAfter, _ := backoff.RetryAfter(err)
+	at := now.Add(max(retryAfter, w.opts.RetryPolicy.Delay(backoff.Mark(errRetrying, class), op.backoffs)))
 	g := *group
 	joins := g != nil && w.retries[g] && g.class == class && !now.Add(retryAfter).After(g.at.Add(retrySlack))
 	if joins {
