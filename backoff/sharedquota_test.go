@@ -146,7 +146,7 @@ var seedFlag = flag.Uint64("seed", 1, "seed of the simulated traffic; 0 picks on
 
 func seed() uint64 { return cmp.Or(*seedFlag, rand.Uint64()) }
 
-func TestLimiterFindsTheSpareQuota(t *testing.T) {
+func TestTargetLimiterFindsTheSpareQuota(t *testing.T) {
 	const minute = time.Minute
 	perMinute := backoff.Bucket{Window: minute}
 	sized := backoff.Bucket{Burst: 600, Window: minute}
@@ -190,7 +190,7 @@ func TestLimiterFindsTheSpareQuota(t *testing.T) {
 	}
 }
 
-func TestLimitersShareOneQuota(t *testing.T) {
+func TestTargetLimitersShareOneQuota(t *testing.T) {
 	for name, stagger := range map[string]time.Duration{"together": 0, "one by one": time.Minute} {
 		t.Run(name, func(t *testing.T) {
 			simulate(t, func(ctx context.Context, t *testing.T, wg *sync.WaitGroup) {
@@ -214,7 +214,7 @@ func TestLimitersShareOneQuota(t *testing.T) {
 	}
 }
 
-func TestLimiterRecoversAfterNeighbourLeaves(t *testing.T) {
+func TestTargetLimiterRecoversAfterNeighbourLeaves(t *testing.T) {
 	simulate(t, func(ctx context.Context, t *testing.T, wg *sync.WaitGroup) {
 		s := &server{burst: 100, rate: 20}
 		c := newClient(s, backoff.Bucket{}, seed())

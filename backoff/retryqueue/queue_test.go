@@ -62,7 +62,7 @@ func (q fixture) staysEmpty() {
 
 // The worker uses workqueue's interface only, as a controller that changed
 // nothing but its constructor would.
-func TestOwnStatusWriteDoesNotCauseSpinning(t *testing.T) {
+func TestTargetOwnStatusWriteDoesNotCauseSpinning(t *testing.T) {
 	attemptsInAnHour := func(t *testing.T, build func() queue, work time.Duration, addDuring bool) (attempts int) {
 		synctest.Test(t, func(*testing.T) {
 			q := build()
