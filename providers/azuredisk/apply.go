@@ -31,6 +31,8 @@ type attempt struct {
 	// flagged has the volumes that were marked toBeDetached. Such a disk stays in
 	// the goal until it has left, so its absence needs no second opinion.
 	flagged map[volumes.VolumeKey]bool
+	// yielded says that the batch has given up its slot, and so may not write.
+	yielded bool
 	remedies
 }
 
@@ -67,7 +69,8 @@ func (d *Driver) Apply(ctx context.Context, gate *volumes.Gate, batch *volumes.B
 func (a *attempt) takeLocated() *machine {
 	vm, ok := a.located.get(a.ref.key())
 	a.located.drop(a.ref.key())
-	if !ok || !vm.settled() || a.doubt(vm) != nil {
+	last, _ := a.overwritten.get(a.ref.key())
+	if !ok || !vm.settled() || last.at.After(vm.asked) || a.doubt(vm) != nil {
 		return nil
 	}
 	disks := vm.disks()
@@ -83,8 +86,12 @@ func (a *attempt) takeLocated() *machine {
 // round plans and makes one write. It returns a read made after it, or nil.
 func (a *attempt) round(ctx context.Context, vm *machine) (*machine, error) {
 	w := a.plan(ctx, vm)
-	if len(w.changes) == 0 && !w.redrive {
+	switch {
+	case len(w.changes) > 0:
+	case !w.redrive:
 		return nil, nil
+	case a.yielded: // The gate refuses only a write that carries changes.
+		return nil, conflict("an earlier detach from the VM has not finished")
 	}
 	op, err := a.send(ctx, w)
 	switch {
@@ -189,11 +196,16 @@ const (
 
 func forced(c *volumes.Change) bool { return c.Action == volumes.ActionDetach && c.Force }
 
-// pause sleeps between the reads of a wait that began at start.
+// pause sleeps between the reads of a wait that began at start. While it is for
+// someone else's work, other VMs get the batch's slot.
 func (a *attempt) pause(ctx context.Context, start time.Time, note string) error {
 	waited := time.Since(start)
 	if waited > maxWait {
 		return conflict("gave up " + note)
+	}
+	if note != waitingForReads && !a.yielded {
+		a.yielded = true
+		a.batch.Yield()
 	}
 	for _, c := range a.batch.Open() {
 		c.Progress(note)

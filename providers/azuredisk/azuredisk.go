@@ -92,7 +92,7 @@ type Driver struct {
 	directory    expiring[struct{}, *directory]
 	located      expiring[volumes.NodeKey, *machine] // Locate's read, for Apply to plan by.
 	scaleSets    expiring[volumes.NodeKey, string]   // Of VMs outside Uniform sets.
-	overwritten  expiring[volumes.NodeKey, version]
+	overwritten  expiring[volumes.NodeKey, overwrite]
 	diskLimits   expiring[string, int]  // By VM size.
 	noAction     expiring[string, bool] // By shard.
 	listPages    expiring[string, int]  // By collection: at least how long its list is.
@@ -135,7 +135,7 @@ func (d *Driver) configure(cred azcore.TokenCredential, opts *Options) (err erro
 		}
 	}
 	if d.scope, err = parseScope(scope); err != nil {
-		return fmt.Errorf("Scope: %w", err) //nolint:staticcheck // It starts with a field's name.
+		return fmt.Errorf("Scope: %w", err)
 	}
 	for _, lun := range opts.ReservedLUNs {
 		if lun < 0 || lun >= lunCount {

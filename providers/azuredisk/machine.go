@@ -17,6 +17,8 @@ type machine struct {
 	key volumes.NodeKey
 	// gone is set by a direct lookup only; setGone says that its scale set is too.
 	gone, setGone bool
+	// asked is no later than when the read was sent.
+	asked time.Time
 
 	vmID, etag         string
 	computerName       string
@@ -209,11 +211,17 @@ var (
 	errNoDisks = transient("the read of the VM has no list of data disks")
 )
 
+// overwrite is a version that a write replaced, and when Azure accepted that write.
+type overwrite struct {
+	version
+	at time.Time
+}
+
 // noteWrite records that Azure accepted a write planned from m. For a while, a
-// read that is no newer than m is not believed.
+// later read that is no newer than m is not believed.
 func (d *Driver) noteWrite(m *machine) {
 	if v, ok := m.version(); ok {
-		d.overwritten.put(m.key, v, time.Minute)
+		d.overwritten.put(m.key, overwrite{v, time.Now()}, time.Minute)
 	}
 }
 
@@ -225,8 +233,8 @@ func (d *Driver) doubt(m *machine) error {
 	if m.dataDisks == nil {
 		return errNoDisks
 	}
-	if old, written := d.overwritten.get(m.key); written {
-		if v, ok := m.version(); ok && (v == old || v.vmID == old.vmID && v.etag < old.etag) {
+	if old, written := d.overwritten.get(m.key); written && !m.asked.Before(old.at) {
+		if v, ok := m.version(); ok && (v == old.version || v.vmID == old.vmID && v.etag < old.etag) {
 			return errStale
 		}
 	}

@@ -217,3 +217,30 @@ func TestReadOlderThanOurWriteIsNotBelieved(t *testing.T) {
 		}
 	})
 }
+
+func TestWaitingForADeletedVMHoldsNoSlot(t *testing.T) {
+	simulate(t, setup{cloud: azuresim.Options{ReleaseDelay: time.Minute}, client: volumes.Options{Caps: volumes.Caps{PerGroup: 2}}}, func(r *rig) {
+		deleted := r.loaded(several(2, r.node), 1)
+		for _, q := range deleted {
+			r.must(r.sim.DeleteNode(q.Node))
+		}
+		var waiting sync.WaitGroup
+		waiting.Go(func() { r.wantAll(r.drain(deleted...), volumes.Detached, deleted) })
+		time.Sleep(time.Second)
+		if got := r.detachOne(); got.took > 10*time.Second {
+			r.Errorf("a live VM cost %v", got)
+		}
+		waiting.Wait()
+	})
+}
+
+func TestSlowReadOfOneVMDoesNotMakeAnothersStale(t *testing.T) {
+	simulate(t, setup{client: volumes.Options{MaxAttempts: 1}}, func(r *rig) {
+		slow, healthy, id := r.node(), r.node(), r.volume()
+		r.fault(volumestest.Fault{Delay: 30 * time.Second}, func(request volumestest.Request) bool { return request.Node == slow })
+		var verifying sync.WaitGroup
+		verifying.Go(func() { r.wantNode(r.verify(ask(slow), ask(healthy)), healthy, volumes.NodeRunning) })
+		r.want(r.attach(healthy, id), volumes.Attached, healthy, id)
+		verifying.Wait()
+	})
+}

@@ -220,9 +220,11 @@ type cost struct {
 	byOp                                 map[string]int
 }
 
-func (c cost) String() string {
-	return fmt.Sprintf("%v, %d calls, %d operations, %d throttled: %v", c.took, c.calls, c.operations, c.throttled, c.byOp)
+func (c cost) figures() string {
+	return fmt.Sprintf("%.1f s, %d calls, %d operations, %d throttled", c.took.Seconds(), c.calls, c.operations, c.throttled)
 }
+
+func (c cost) String() string { return fmt.Sprint(c.figures(), ": ", c.byOp) }
 
 func (r *rig) measure(work func()) cost {
 	start, before, operations := time.Now(), r.sim.Traffic(), r.sim.Stats().Operations

@@ -34,7 +34,7 @@ func oneVM(t *testing.T, test func(r *rig, node volumes.NodeID, disks int) (work
 							}
 							callers.Wait()
 						})
-						r.Log(got)
+						r.Log(got.figures())
 						if got.operations != 1 || got.calls > 6 || got.took > 10500*time.Millisecond {
 							r.Error("want 1 operation, at most 6 calls and at most 10.5s")
 						}
@@ -77,7 +77,7 @@ func TestTargetScaleDown(t *testing.T) {
 				nodes := r.loaded(several(20, r.node), 25)
 				got := r.measure(func() { r.wantAll(r.drain(nodes...), volumes.Detached, nodes) })
 				stats := r.sim.Stats()
-				r.Logf("%v; %+v", got, stats)
+				r.Logf("%s, %d at once, %d refused", got.figures(), stats.PeakPerScaleSet, stats.Crowded)
 				if got.took > test.within || got.operations != 20 || got.throttled > 0 {
 					r.Errorf("want 20 operations, no throttle and at most %v", test.within)
 				}
@@ -108,7 +108,7 @@ func TestTargetMove(t *testing.T) {
 				r.want(report, volumes.Attached, move.To, move.Volume)
 			}
 		})
-		r.Log(got)
+		r.Log(got.figures())
 		if got.calls > 240 || got.took > 22*time.Second || got.throttled > 0 {
 			r.Error("want at most 240 calls and 22s, and no throttle")
 		}
@@ -124,7 +124,7 @@ func TestTargetVerify(t *testing.T) {
 			}
 			queries := r.loaded(nodes, 1)
 			got := r.measure(func() { r.wantAll(r.verify(queries...), volumes.Attached, queries) })
-			r.Logf("pages of %d: %v", pageSize, got)
+			r.Logf("pages of %d: %v", pageSize, got.figures())
 			if got.calls != pages || got.byOp[azuresim.OpListInstances] != pages || got.took != time.Duration(pages/10)*roundTrip {
 				r.Errorf("want %d pages, with the scale sets in parallel, and nothing else", pages)
 			}

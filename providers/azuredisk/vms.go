@@ -5,6 +5,7 @@ import (
 	"maps"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/Azure/azure-sdk-for-go/sdk/azcore/runtime"
 	"github.com/Azure/azure-sdk-for-go/sdk/resourcemanager/compute/armcompute/v9"
@@ -21,6 +22,7 @@ type (
 // getVM reads one VM with its status. One that does not exist is no error.
 func (s session) getVM(ctx context.Context, ref vmRef) (*machine, error) {
 	var m *machine
+	asked := time.Now()
 	expand := new(armcompute.InstanceViewTypesInstanceView)
 	err := s.read(ctx, ref.getRequest(), func(ctx context.Context, f *armcompute.ClientFactory) error {
 		if ref.uniform() {
@@ -41,12 +43,22 @@ func (s session) getVM(ctx context.Context, ref vmRef) (*machine, error) {
 	case m.key != ref.key():
 		return nil, transient("the read of the VM has another ID, or none")
 	}
+	m.asked = asked
 	return m, nil
 }
 
 func (s session) vmCollection(id string, r request, list pager[*machine]) vmCollection {
 	return vmCollection{
-		id: strings.ToLower(id), request: r, list: list,
+		id: strings.ToLower(id), request: r,
+		list: func(ctx context.Context, visit func([]*machine) bool) error {
+			asked := time.Now()
+			return list(ctx, func(page []*machine) bool {
+				for _, m := range page {
+					m.asked = asked
+				}
+				return visit(page)
+			})
+		},
 		key: func(m *machine) volumes.NodeKey { return m.key },
 		get: func(ctx context.Context, key volumes.NodeKey) (*machine, error) {
 			ref, _ := parseVM(string(key))
