@@ -1,0 +1,217 @@
+package csicontroller
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/container-storage-interface/spec/lib/go/csi"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/attachkit/attachkit/backoff"
+	"github.com/attachkit/attachkit/volumes"
+	"github.com/attachkit/attachkit/volumes/volumestest"
+)
+
+func (r *rig) attachMany(count int) {
+	for i := range count {
+		r.must(r.cloud.Attach(r.node, r.cloud.AddVolume(fmt.Sprintf("data-%02d", i))))
+	}
+}
+
+func (r *rig) page(token string, maxEntries int32) (*csi.ListVolumesResponse, error) {
+	return r.server.ListVolumes(r.Context(), &csi.ListVolumesRequest{StartingToken: token, MaxEntries: maxEntries})
+}
+
+func (r *rig) firstToken() string {
+	page, err := r.page("", 1)
+	r.must(err)
+	return page.GetNextToken()
+}
+
+func TestPagesShareOneListing(t *testing.T) {
+	inMemory(t, nil, func(r *rig, cloud *volumestest.Cloud) {
+		r.attachMany(10)
+		sizes := []int32{0, 1, 3, 10, 11}
+		for _, size := range sizes {
+			if got, err := r.list(size); len(got) != 10 || err != nil {
+				r.Errorf("pages of %d: %d volumes, %v", size, len(got), err)
+			}
+		}
+		if calls := cloud.Traffic().Calls; calls != len(sizes) {
+			r.Errorf("%d listings made %d calls", len(sizes), calls)
+		}
+		if open := len(r.server.listings.open); open != 0 {
+			r.Errorf("%d finished listings are kept", open)
+		}
+		_, err := r.page("", -1)
+		r.wantCode(err, codes.InvalidArgument)
+	})
+}
+
+func TestBadTokensAreAborted(t *testing.T) {
+	inMemory(t, nil, func(r *rig, _ *volumestest.Cloud) {
+		r.attachMany(3)
+		want := func(token string, code codes.Code) {
+			r.Helper()
+			_, err := r.page(token, 1)
+			r.wantCode(err, code)
+		}
+		token := r.firstToken()
+		id, _, _ := strings.Cut(token, ":")
+		for _, bad := range []string{"nonsense", "1", ":1", id, id + ":-1", id + ":0", id + ":3", id + ":x"} {
+			want(bad, codes.Aborted)
+		}
+		want(token, codes.OK)
+		want(token, codes.OK)
+		time.Sleep(listingLifetime + time.Second)
+		want(token, codes.Aborted)
+
+		token = r.firstToken()
+		for range maxListings {
+			want(token, codes.OK)
+			r.firstToken()
+		}
+		want(token, codes.Aborted)
+
+		token = r.firstToken()
+		r.restart()
+		r.firstToken()
+		want(token, codes.Aborted)
+	})
+}
+
+func TestPagesFitAGRPCMessage(t *testing.T) {
+	inMemory(t, nil, func(r *rig, _ *volumestest.Cloud) {
+		const count = 5000
+		r.opts.Volumes = func(context.Context) (inventory []*csi.Volume, _ error) {
+			for i := range count {
+				inventory = append(inventory, &csi.Volume{VolumeId: fmt.Sprint(strings.Repeat("x", 2000), i)})
+			}
+			return inventory, nil
+		}
+		r.restart()
+		listed := 0
+		for token, first := "", true; first || token != ""; first = false {
+			page, err := r.page(token, 0)
+			if r.must(err); proto.Size(page) > 4<<20 {
+				r.Errorf("a page has %d bytes", proto.Size(page))
+			}
+			listed, token = listed+len(page.GetEntries()), page.GetNextToken()
+		}
+		if listed != count {
+			r.Errorf("listed %d of %d", listed, count)
+		}
+	})
+}
+
+func TestPublishedRunsFromTheEndOfAttachToTheEndOfDetach(t *testing.T) {
+	inMemory(t, &volumestest.Options{OperationTime: operationTime}, func(r *rig, _ *volumestest.Cloud) {
+		published := map[string][]string{string(r.volume): {string(r.node)}}
+		r.wantCode(r.publish(), codes.DeadlineExceeded)
+		r.wantList(nil)
+		r.converge(r.publish)
+		r.wantList(published)
+		r.must(r.cloud.StopNode(r.node))
+		r.wantList(published)
+		r.wantCode(r.unpublish(), codes.DeadlineExceeded)
+		r.wantList(published)
+		r.converge(r.unpublish)
+		r.wantList(nil)
+	})
+}
+
+func TestListAddsTheDriversInventory(t *testing.T) {
+	inMemory(t, nil, func(r *rig, _ *volumestest.Cloud) {
+		inventory := []*csi.Volume{{VolumeId: string(r.volume), CapacityBytes: 5}, {VolumeId: "vol-2"}}
+		r.opts.Volumes = func(context.Context) ([]*csi.Volume, error) { return inventory, nil }
+		r.restart()
+		r.must(r.publish())
+		r.wantList(map[string][]string{string(r.volume): {string(r.node)}, "vol-2": nil})
+		if page, err := r.page("", 1); err != nil || page.GetEntries()[0].GetVolume().GetCapacityBytes() != 5 {
+			r.Errorf("got %v, %v", page, err)
+		}
+	})
+}
+
+func TestListFailsIfACallbackDoes(t *testing.T) {
+	// Aborted would say that the token was bad.
+	busy := backoff.Mark(errors.New("busy"), backoff.Conflict)
+	for _, opts := range []Options{
+		{Known: func(context.Context) ([]volumes.Query, error) { return nil, busy }},
+		{Volumes: func(context.Context) ([]*csi.Volume, error) { return nil, busy }},
+		{Volumes: func(context.Context) ([]*csi.Volume, error) { return []*csi.Volume{nil}, nil }},
+	} {
+		inMemory(t, nil, func(r *rig, _ *volumestest.Cloud) {
+			r.opts = opts
+			r.restart()
+			_, err := r.list(0)
+			r.wantCode(err, codes.Unavailable)
+		})
+	}
+}
+
+func TestListFailsForOneUnreadableNodeButNotForAnInvalidID(t *testing.T) {
+	inMemory(t, nil, func(r *rig, cloud *volumestest.Cloud) {
+		r.must(cloud.Attach(r.node, r.volume))
+		r.opts.Known = known(query("not an ID", "vol-2"), query(r.node, "not an ID", r.volume), query("far/node-2", "vol-3"))
+		r.restart()
+		r.wantList(map[string][]string{string(r.volume): {string(r.node)}})
+
+		cloud.SetFaults(func(req volumestest.Request) (fault volumestest.Fault) {
+			if req.Node == "far/node-2" {
+				fault.Kind = volumestest.Unavailable
+			}
+			return fault
+		})
+		_, err := r.list(0)
+		if r.wantCode(err, codes.Unavailable); !strings.Contains(err.Error(), "far/node-2") {
+			r.Errorf("%v does not name the node", err)
+		}
+	})
+}
+
+func TestSpellingsAreForgotten(t *testing.T) {
+	inMemory(t, nil, func(r *rig, cloud *volumestest.Cloud) {
+		want := func(count int) {
+			r.Helper()
+			if got := r.server.published.pairs; len(got) != count {
+				r.Fatalf("remembers %v, want %d", got, count)
+			}
+		}
+		r.wantCode(r.publishPair(r.node, "absent"), codes.NotFound)
+		want(0)
+		r.must(errors.Join(r.publish(), r.unpublish()))
+		want(0)
+
+		r.must(errors.Join(r.publish(), cloud.DeleteNode(r.node)))
+		r.failAll(volumestest.Deny)
+		_, err := r.list(0)
+		r.wantCode(err, codes.Internal)
+		want(1)
+		cloud.SetFaults(nil)
+		r.wantList(nil)
+		want(0)
+	})
+}
+
+func TestSpellingsAreBoundedAndOutliveOlderReads(t *testing.T) {
+	s := newSpellings(3)
+	var last pair
+	var before uint64
+	for i := range 10 {
+		before, last = s.version(), pair{"node", volumes.VolumeID(fmt.Sprint("vol-", i))}
+		s.remember(last)
+	}
+	s.forget(last, before)
+	s.forgetDetached(volumes.Report{Nodes: map[volumes.NodeID]volumes.NodeResult{
+		last.node: {Volumes: map[volumes.VolumeID]volumes.VolumeResult{last.volume: {State: volumes.Detached}}},
+	}}, before)
+	if len(s.pairs) != 3 || s.pairs[last] == 0 {
+		t.Errorf("remembers %v", s.pairs)
+	}
+}

@@ -1,0 +1,269 @@
+package csicontroller
+
+import (
+	"context"
+	"maps"
+	"slices"
+	"strings"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/container-storage-interface/spec/lib/go/csi"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/attachkit/attachkit/providers/azuredisk/azuredisktest"
+	"github.com/attachkit/attachkit/providers/ebs/ebstest"
+	"github.com/attachkit/attachkit/providers/gcepd/gcepdtest"
+	"github.com/attachkit/attachkit/providers/vsphere/vspheretest"
+	"github.com/attachkit/attachkit/volumes"
+	"github.com/attachkit/attachkit/volumes/volumestest"
+)
+
+const (
+	roundTrip     = 100 * time.Millisecond
+	operationTime = 40 * time.Second
+	// sidecarTimeout is external-attacher's default.
+	sidecarTimeout = 15 * time.Second
+)
+
+var clouds = map[string]struct {
+	new func() volumestest.Simulator
+	// publishContext is what the cloud's node plugin reads for a device.
+	publishContext func(device string) map[string]string
+	// respell writes IDs otherwise than a listing does.
+	respell func(volumes.NodeID, volumes.VolumeID) (volumes.NodeID, volumes.VolumeID)
+}{
+	"memory": {
+		func() volumestest.Simulator {
+			return volumestest.New(&volumestest.Options{RoundTrip: roundTrip, OperationTime: operationTime})
+		},
+		func(device string) map[string]string { return map[string]string{"device": device} },
+		upperCase,
+	},
+	"vsphere": {
+		func() volumestest.Simulator {
+			return vspheretest.New(&vspheretest.Options{RoundTrip: roundTrip, OperationTime: operationTime, CNS: true})
+		},
+		func(device string) map[string]string {
+			return map[string]string{"diskUUID": device, "type": "vSphere CNS Block Volume"}
+		},
+		upperCase,
+	},
+	"ebs": {
+		func() volumestest.Simulator {
+			return ebstest.New(&ebstest.Options{RoundTrip: roundTrip, OperationTime: operationTime})
+		},
+		func(device string) map[string]string { return map[string]string{"devicePath": device} },
+		func(node volumes.NodeID, volume volumes.VolumeID) (volumes.NodeID, volumes.VolumeID) {
+			return "aws:///us-east-1a/" + node, "aws://us-east-1a/" + volume
+		},
+	},
+	"azuredisk": {
+		func() volumestest.Simulator {
+			return azuredisktest.New(&azuredisktest.Options{RoundTrip: roundTrip, OperationTime: operationTime, NodeNames: true})
+		},
+		func(device string) map[string]string { return map[string]string{"LUN": device} },
+		upperCase,
+	},
+	"gcepd": {
+		func() volumestest.Simulator {
+			return gcepdtest.New(&gcepdtest.Options{RoundTrip: roundTrip, OperationTime: operationTime})
+		},
+		func(string) map[string]string { return map[string]string{"disk-size": "10"} },
+		func(node volumes.NodeID, volume volumes.VolumeID) (volumes.NodeID, volumes.VolumeID) {
+			const link = "https://www.googleapis.com/compute/v1/"
+			return link + node, link + volume
+		},
+	},
+}
+
+func upperCase(node volumes.NodeID, volume volumes.VolumeID) (volumes.NodeID, volumes.VolumeID) {
+	return volumes.NodeID(strings.ToUpper(string(node))), volumes.VolumeID(strings.ToUpper(string(volume)))
+}
+
+// rig is a plugin on a simulated cloud that has one node and one free volume.
+type rig struct {
+	*testing.T
+	provider string
+	cloud    volumestest.Simulator
+	node     volumes.NodeID
+	volume   volumes.VolumeID
+
+	opts   Options // for the next restart
+	client *volumes.Client
+	server *Server
+}
+
+func onEveryCloud(t *testing.T, test func(*rig)) {
+	for name := range clouds {
+		t.Run(name, func(t *testing.T) { onCloud(t, name, clouds[name].new, test) })
+	}
+}
+
+func inMemory(t *testing.T, opts *volumestest.Options, test func(*rig, *volumestest.Cloud)) {
+	onCloud(t, "memory", func() volumestest.Simulator { return volumestest.New(opts) },
+		func(r *rig) { test(r, r.cloud.(*volumestest.Cloud)) })
+}
+
+func onCloud(t *testing.T, provider string, newCloud func() volumestest.Simulator, test func(*rig)) {
+	synctest.Test(t, func(t *testing.T) {
+		r := &rig{T: t, provider: provider, cloud: newCloud()}
+		defer r.cloud.Close()
+		r.node, r.volume = r.cloud.AddNode("node-1"), r.cloud.AddVolume("vol-1")
+		r.restart()
+		defer r.kill()
+		test(r)
+	})
+}
+
+// restart replaces the plugin with one that remembers nothing.
+func (r *rig) restart() {
+	r.kill()
+	driver, err := r.cloud.NewDriver()
+	r.must(err)
+	r.client, err = volumes.New(driver, nil)
+	r.must(err)
+	r.server, err = New(r.client, &r.opts)
+	r.must(err)
+}
+
+// kill stops the plugin without waiting for its writes.
+func (r *rig) kill() {
+	if r.client != nil {
+		ctx, cancel := context.WithCancel(r.Context())
+		cancel()
+		_ = r.client.Shutdown(ctx)
+	}
+}
+
+func (r *rig) must(err error) {
+	r.Helper()
+	if err != nil {
+		r.Fatal(err)
+	}
+}
+
+func publishRequest(node volumes.NodeID, volume volumes.VolumeID) *csi.ControllerPublishVolumeRequest {
+	return &csi.ControllerPublishVolumeRequest{
+		NodeId: string(node), VolumeId: string(volume),
+		VolumeCapability: &csi.VolumeCapability{
+			AccessMode: &csi.VolumeCapability_AccessMode{Mode: csi.VolumeCapability_AccessMode_SINGLE_NODE_WRITER},
+		},
+	}
+}
+
+func (r *rig) send(req *csi.ControllerPublishVolumeRequest) (map[string]string, error) {
+	ctx, cancel := context.WithTimeout(r.Context(), sidecarTimeout)
+	defer cancel()
+	response, err := r.server.ControllerPublishVolume(ctx, req)
+	return response.GetPublishContext(), err
+}
+
+func (r *rig) publishPair(node volumes.NodeID, volume volumes.VolumeID) error {
+	_, err := r.send(publishRequest(node, volume))
+	return err
+}
+
+func (r *rig) unpublishPair(node volumes.NodeID, volume volumes.VolumeID) error {
+	ctx, cancel := context.WithTimeout(r.Context(), sidecarTimeout)
+	defer cancel()
+	_, err := r.server.ControllerUnpublishVolume(ctx, &csi.ControllerUnpublishVolumeRequest{NodeId: string(node), VolumeId: string(volume)})
+	return err
+}
+
+func (r *rig) publish() error   { return r.publishPair(r.node, r.volume) }
+func (r *rig) unpublish() error { return r.unpublishPair(r.node, r.volume) }
+
+// converge repeats a call a second apart, as the sidecar does at its fastest.
+// Until it succeeds, it must give codes that say "not over yet".
+func (r *rig) converge(call func() error) {
+	r.Helper()
+	for start := time.Now(); time.Since(start) < 10*time.Minute; time.Sleep(time.Second) {
+		err := call()
+		if err == nil {
+			return
+		}
+		r.wantCode(err, codes.DeadlineExceeded, codes.Unavailable, codes.Aborted)
+	}
+	r.Fatal("no success in 10 minutes")
+}
+
+func (r *rig) wantCode(err error, want ...codes.Code) {
+	r.Helper()
+	if !slices.Contains(want, status.Code(err)) {
+		r.Fatalf("got %v, want a code among %v", err, want)
+	}
+}
+
+func (r *rig) wantHolders(volume volumes.VolumeID, want ...volumes.NodeID) {
+	r.Helper()
+	holders, _ := r.cloud.Holders(volume)
+	if got := slices.Sorted(maps.Keys(holders)); !slices.Equal(got, slices.Sorted(slices.Values(want))) {
+		r.Fatalf("%s is on %v, want %v", volume, got, want)
+	}
+}
+
+// wantToStay checks the rig's volume for longer than any operation takes.
+func (r *rig) wantToStay(on ...volumes.NodeID) {
+	r.Helper()
+	for range 60 {
+		r.wantHolders(r.volume, on...)
+		time.Sleep(5 * time.Second)
+	}
+}
+
+func (r *rig) wantWrites(want int) {
+	r.Helper()
+	if traffic := r.cloud.Traffic(); traffic.Writes != want {
+		r.Fatalf("%d writes, want %d: %v", traffic.Writes, want, traffic.ByOp)
+	}
+}
+
+func (r *rig) failAll(kind volumestest.FaultKind) {
+	r.cloud.SetFaults(func(volumestest.Request) volumestest.Fault { return volumestest.Fault{Kind: kind} })
+}
+
+// list pages through ListVolumes as the sidecar does, and returns each volume's nodes.
+func (r *rig) list(maxEntries int32) (map[string][]string, error) {
+	ctx, cancel := context.WithTimeout(r.Context(), sidecarTimeout)
+	defer cancel()
+	published := map[string][]string{}
+	for req := (&csi.ListVolumesRequest{MaxEntries: maxEntries}); ; {
+		page, err := r.server.ListVolumes(ctx, req)
+		if err != nil {
+			return nil, err
+		}
+		if maxEntries > 0 && len(page.GetEntries()) > int(maxEntries) {
+			r.Errorf("a page has %d entries, want at most %d", len(page.GetEntries()), maxEntries)
+		}
+		for _, entry := range page.GetEntries() {
+			id := entry.GetVolume().GetVolumeId()
+			if _, twice := published[id]; twice {
+				r.Errorf("%s is listed twice", id)
+			}
+			published[id] = entry.GetStatus().GetPublishedNodeIds()
+		}
+		if req.StartingToken = page.GetNextToken(); req.StartingToken == "" {
+			return published, nil
+		}
+	}
+}
+
+func (r *rig) wantList(want map[string][]string) {
+	r.Helper()
+	got, err := r.list(0)
+	r.must(err)
+	if !maps.EqualFunc(got, want, slices.Equal) {
+		r.Fatalf("listed %v, want %v", got, want)
+	}
+}
+
+func known(queries ...volumes.Query) func(context.Context) ([]volumes.Query, error) {
+	return func(context.Context) ([]volumes.Query, error) { return queries, nil }
+}
+
+func query(node volumes.NodeID, ids ...volumes.VolumeID) volumes.Query {
+	return volumes.Query{Node: node, Volumes: ids}
+}
