@@ -1,0 +1,157 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"flag"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	storagev1 "k8s.io/api/storage/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/rest"
+	"k8s.io/client-go/tools/clientcmd"
+
+	"github.com/attachkit/attachkit/examples/internal/cloud"
+	"github.com/attachkit/attachkit/volumes"
+	"github.com/attachkit/attachkit/volumes/kube"
+)
+
+const clusterTimeout = time.Minute
+
+type clusterConfig struct {
+	kubeconfig, context string
+	drivers             []string
+	client              kubernetes.Interface // nil for the simulated cluster
+}
+
+// auditCounts is the attachments that an audit gives no row.
+type auditCounts struct {
+	Confirmed    int      `json:"confirmed"`
+	Changing     int      `json:"changing"`
+	OtherDrivers []string `json:"otherDrivers,omitempty"`
+}
+
+func auditFlags(flags *flag.FlagSet, inv *invocation) {
+	flags.StringVar(&inv.cluster.kubeconfig, "kubeconfig", "", "the cluster's `file` (default as for kubectl; with --simulate, an embedded cluster)")
+	flags.StringVar(&inv.cluster.context, "context", "", "the kubeconfig's `context` (default the current one)")
+	flags.Func("driver", "`name` of a CSI driver that attaches this cloud's disks; may be repeated (default the usual ones)", func(name string) error {
+		inv.cluster.drivers = append(inv.cluster.drivers, name)
+		return nil
+	})
+}
+
+func prepareAudit(inv *invocation) error {
+	c := &inv.cluster
+	if inv.cloud.Simulate && c.kubeconfig == "" && c.context == "" {
+		return nil
+	}
+	rules := clientcmd.NewDefaultClientConfigLoadingRules()
+	rules.ExplicitPath, rules.MigrationRules = c.kubeconfig, nil
+	var config *rest.Config
+	file, err := rules.Load()
+	if err == nil {
+		config, err = clientcmd.NewNonInteractiveClientConfig(*file, c.context, &clientcmd.ConfigOverrides{}, rules).ClientConfig()
+	}
+	if err == nil {
+		// client-go would write the server's warnings straight to the terminal.
+		config.WarningHandler, config.Timeout = rest.NoWarnings{}, clusterTimeout
+		c.client, err = kubernetes.NewForConfig(config)
+	}
+	if clientcmd.IsEmptyConfig(err) {
+		return errors.New("no cluster to audit: set --kubeconfig or KUBECONFIG")
+	}
+	if err != nil {
+		return fmt.Errorf("check --kubeconfig and --context: %w", err)
+	}
+	return nil
+}
+
+func audit(ctx context.Context, c *cloud.Cloud, inv *invocation) *result {
+	r := &result{Nodes: []*node{}}
+	var snapshot kube.Snapshot
+	var err error
+	if inv.cluster.client == nil {
+		snapshot = demoCluster(c)
+	} else if snapshot, err = kube.ReadSnapshot(ctx, inv.cluster.client); err != nil {
+		r.Error = problemOf(fmt.Errorf("%w; check the kubeconfig and its permissions", err))
+		return r
+	}
+	report, err := kube.Audit(ctx, c.Client, snapshot, &kube.AuditOptions{Drivers: inv.cluster.drivers})
+	if err != nil {
+		r.Error = problemOf(err)
+		return r
+	}
+
+	r.Audit = &auditCounts{report.Confirmed, report.Changing, report.OtherDrivers}
+	r.addFindings(report.Missing, "missing from the cloud")
+	r.addFindings(report.Dangling, "dangling: no VolumeAttachment")
+	r.addFindings(report.Unknown, "")
+	r.remarks = append(r.remarks, fmt.Sprintf("%d confirmed, %d changing, %d missing, %d dangling, %d unknown",
+		report.Confirmed, report.Changing, len(report.Missing), len(report.Dangling), len(report.Unknown)))
+	if len(report.OtherDrivers) > 0 {
+		r.remarks = append(r.remarks, "Not judged, unless named with --driver: "+strings.Join(report.OtherDrivers, ", "))
+	}
+	if c.NoScope != nil {
+		r.Error = problemOf(c.NoScope)
+	}
+	return r
+}
+
+func (r *result) addFindings(findings []kube.Finding, mismatch string) {
+	for _, f := range findings {
+		if f.Node == "" && f.NodeName == "" && f.VolumeAttachment == "" {
+			r.Error = problemOf(f.Err)
+			continue
+		}
+		n := &node{ID: f.Node, Name: f.NodeName, State: f.NodeState.String(), Volumes: []*volume{}}
+		i, found := slices.BinarySearchFunc(r.Nodes, n, func(a, b *node) int {
+			return cmp.Or(cmp.Compare(a.ID, b.ID), cmp.Compare(a.Name, b.Name))
+		})
+		if !found {
+			r.Nodes = slices.Insert(r.Nodes, i, n)
+		}
+		if n = r.Nodes[i]; f.Volume == "" && f.VolumeAttachment == "" {
+			n.Error = problemOf(f.Err)
+			continue
+		}
+		n.Volumes = append(n.Volumes, &volume{
+			ID: f.Volume, State: f.State.String(), PersistentVolume: f.PersistentVolume, VolumeAttachment: f.VolumeAttachment,
+			finding: finding{mismatch, problemOf(f.Err)},
+		})
+	}
+}
+
+// demoCluster agrees with the simulated cloud but for one volume of each kind of finding.
+func demoCluster(c *cloud.Cloud) kube.Snapshot {
+	var s kube.Snapshot
+	driver := kube.CSIDrivers(c.Client.Provider())[0]
+	for i, held := range c.Demo.Nodes {
+		nodeName := fmt.Sprint("node-", i+1)
+		s.Nodes = append(s.Nodes, corev1.Node{
+			ObjectMeta: metav1.ObjectMeta{Name: nodeName}, Spec: corev1.NodeSpec{ProviderID: string(held.Node)},
+		})
+		believed := held.Volumes
+		if i == 0 {
+			believed = slices.Concat(believed[1:], []volumes.VolumeID{c.Demo.Free[0]})
+		}
+		for _, id := range believed {
+			pv := corev1.PersistentVolume{ObjectMeta: metav1.ObjectMeta{Name: fmt.Sprint("pv-", len(s.PersistentVolumes)+1)}}
+			pv.Spec.CSI = &corev1.CSIPersistentVolumeSource{Driver: driver, VolumeHandle: string(id)}
+			s.PersistentVolumes = append(s.PersistentVolumes, pv)
+			s.VolumeAttachments = append(s.VolumeAttachments, storagev1.VolumeAttachment{
+				ObjectMeta: metav1.ObjectMeta{Name: "csi-" + pv.Name},
+				Spec: storagev1.VolumeAttachmentSpec{
+					Attacher: driver, NodeName: nodeName, Source: storagev1.VolumeAttachmentSource{PersistentVolumeName: &pv.Name},
+				},
+				Status: storagev1.VolumeAttachmentStatus{Attached: true},
+			})
+		}
+	}
+	return s
+}

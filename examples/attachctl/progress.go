@@ -1,0 +1,95 @@
+package main
+
+import (
+	"fmt"
+	"sync"
+	"time"
+
+	"github.com/attachkit/attachkit/backoff"
+	"github.com/attachkit/attachkit/volumes"
+)
+
+const progressInterval = 3 * time.Second
+
+// progress says, one line per interval, how long work is going.
+type progress struct {
+	stopped chan struct{}
+	running sync.WaitGroup
+
+	mu          sync.Mutex
+	calls, over int
+	underWay    map[operation]string // sent or held up, with the driver's note
+	lastFailure error                // of a call since the last line
+}
+
+type operation struct {
+	action volumes.Action
+	node   volumes.NodeID
+	volume volumes.VolumeID
+}
+
+// startProgress calls say from another goroutine, until stop returns.
+func startProgress(say func(string)) *progress {
+	p := &progress{stopped: make(chan struct{}), underWay: map[operation]string{}}
+	start := time.Now()
+	p.running.Go(func() {
+		ticker := time.NewTicker(progressInterval)
+		defer ticker.Stop()
+		for {
+			select {
+			case <-p.stopped:
+				return
+			case <-ticker.C:
+				say(p.line(time.Since(start)))
+			}
+		}
+	})
+	return p
+}
+
+func (p *progress) stop() {
+	close(p.stopped)
+	p.running.Wait()
+}
+
+func (p *progress) hooks() volumes.Hooks {
+	return volumes.Hooks{
+		Call: func(e volumes.CallEvent) {
+			p.mu.Lock()
+			defer p.mu.Unlock()
+			if p.calls++; e.Err != nil {
+				p.lastFailure = e.Err
+			}
+		},
+		Progress: func(e volumes.ProgressEvent) {
+			p.mu.Lock()
+			defer p.mu.Unlock()
+			p.underWay[operation{e.Action, e.Node, e.Volume}] = e.Note
+		},
+		Operation: func(e volumes.OperationEvent) {
+			p.mu.Lock()
+			defer p.mu.Unlock()
+			p.over++
+			delete(p.underWay, operation{e.Action, e.Node, e.Volume})
+		},
+	}
+}
+
+func (p *progress) line(elapsed time.Duration) string {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	line := fmt.Sprintf("Working for %v: %s", elapsed.Round(time.Second), count(p.calls, "call"))
+	if len(p.underWay)+p.over > 0 {
+		line += fmt.Sprintf(", %s under way, %d over", count(len(p.underWay), "operation"), p.over)
+	}
+	news := ""
+	for op, note := range p.underWay {
+		if note != "" {
+			news = max(news, fmt.Sprintf("; %s: %s", op.volume, note)) // The same one each time.
+		}
+	}
+	if err := p.lastFailure; err != nil {
+		news, p.lastFailure = fmt.Sprintf("%s; a call failed (%s): %v", news, backoff.ClassOf(err), err), nil
+	}
+	return line + news
+}
