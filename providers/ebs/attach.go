@@ -183,6 +183,7 @@ func (j *attachJob) send(ctx context.Context, i *instance) error {
 	}
 	var began time.Time
 	sent, err := j.write(ctx, attachVolume, func(ctx context.Context) error {
+		j.ledger.forgetWrite(j.node, j.volume)
 		out, err := j.client.AttachVolume(ctx, input, noRetries)
 		if err == nil {
 			began = aws.ToTime(out.AttachTime)

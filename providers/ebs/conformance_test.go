@@ -6,7 +6,6 @@ import (
 	"time"
 
 	"github.com/attachkit/attachkit/internal/sim/ebssim"
-	"github.com/attachkit/attachkit/providers/ebs"
 	"github.com/attachkit/attachkit/providers/ebs/ebstest"
 	"github.com/attachkit/attachkit/volumes"
 	"github.com/attachkit/attachkit/volumes/drivertest"
@@ -38,17 +37,13 @@ func TestConformance(t *testing.T) {
 	}))
 }
 
-type simulator struct{ *ebssim.Cloud }
-
-func (s simulator) NewDriver() (volumes.Driver, error) { return ebs.New(s.Client(), nil) }
-
 // The switches here are the other side of what is not known for sure about EC2.
 func TestConformanceOnAnAwkwardEC2(t *testing.T) {
 	drivertest.Run(t, harness(func(_ *testing.T, timing drivertest.Timing) volumestest.Simulator {
-		return simulator{ebssim.New(ebssim.Options{
+		return ebssim.New(ebssim.Options{
 			RoundTrip: timing.RoundTrip, OperationTime: timing.OperationTime,
 			PageSize: 2, EmptyPages: true, Shuffle: true, KeepDetached: time.Minute,
 			OmitMissing: true, SharedBuckets: true, ReusedNamesStick: true,
-		})}
+		})
 	}))
 }

@@ -2,6 +2,7 @@ package ebs
 
 import (
 	"context"
+	"errors"
 	"maps"
 	"slices"
 	"time"
@@ -16,6 +17,21 @@ import (
 // Describe implements [volumes.Driver]. A volume that its instance lists as
 // attached costs nothing more. Any other answer is checked with DescribeVolumes.
 func (d *Driver) Describe(ctx context.Context, gate *volumes.Gate, queries []volumes.NodeQuery) ([]volumes.NodeView, error) {
+	views := d.describe(ctx, gate, queries)
+	var again []volumes.NodeQuery
+	var places []int
+	for n := range views {
+		if errors.Is(views[n].Err, errNotListedYet) {
+			again, places = append(again, queries[n]), append(places, n)
+		}
+	}
+	for n, view := range d.describe(ctx, gate, again) {
+		views[places[n]] = view
+	}
+	return views, nil
+}
+
+func (d *Driver) describe(ctx context.Context, gate *volumes.Gate, queries []volumes.NodeQuery) []volumes.NodeView {
 	ids := make([]string, len(queries))
 	for n, query := range queries {
 		ids[n] = string(query.Node)
@@ -33,7 +49,7 @@ func (d *Driver) Describe(ctx context.Context, gate *volumes.Gate, queries []vol
 		}
 	}
 	d.resolveDoubts(ctx, gate, doubts)
-	return views, nil
+	return views
 }
 
 // List implements [volumes.Driver]. It covers [Options] Scope, and leaves out
@@ -73,6 +89,8 @@ type volumeDoubt struct {
 	absences int
 }
 
+func (v *volumeDoubt) weDetached() bool { return !v.write.attached && !v.write.shownBy.IsZero() }
+
 // fillView builds a view from the instance's side, read at the given time. It
 // returns nil if that is enough.
 func (d *Driver) fillView(view *volumes.NodeView, id string, i *instance, asked []volumes.VolumeKey, sent time.Time) *doubt {
@@ -109,7 +127,7 @@ func (d *Driver) fillView(view *volumes.NodeView, id string, i *instance, asked 
 }
 
 // resolveDoubts reads the volumes attached to the doubted nodes. One read is
-// enough unless it disagrees with the instance's side or with our own write.
+// enough if the instance's side bears it out, and so do our own recent writes.
 func (d *Driver) resolveDoubts(ctx context.Context, gate *volumes.Gate, doubts []*doubt) {
 	var pause time.Duration
 	for len(doubts) > 0 {
@@ -166,14 +184,16 @@ func (d *doubt) weigh(attached []attachment, sent time.Time) (final bool) {
 		if findVolume(attached, id) != nil {
 			v.absences = 0
 		}
-		weDetached := !v.write.attached && !v.write.shownBy.IsZero()
-		if v.absences > 0 && shown[id] != nil && (shown[id].state() == volumes.Detaching || weDetached) {
+		if v.absences > 0 && shown[id] != nil && (shown[id].state() == volumes.Detaching || v.weDetached()) {
 			// The instance's side is probably behind. One read cannot overrule it.
 			if v.absences == 1 {
 				final = false
 				continue
 			}
 			delete(shown, id)
+		}
+		if v.absences == 1 && shown[id] == nil && !d.instance.witnesses() {
+			final = false
 		}
 		contrary := v.write.attached != (shown[id] != nil)
 		if contrary && sent.Before(v.write.shownBy) && d.view.State != volumes.NodeGone {
@@ -211,8 +231,11 @@ func (d *doubt) fail(err error) {
 	}
 	for _, id := range slices.Sorted(maps.Keys(d.volumes)) {
 		key := volumes.VolumeKey(id)
-		if !slices.ContainsFunc(d.view.Disks, func(disk volumes.Disk) bool { return disk.Key == key }) {
+		switch n := slices.IndexFunc(d.view.Disks, func(disk volumes.Disk) bool { return disk.Key == key }); {
+		case n < 0:
 			d.view.Disks = append(d.view.Disks, volumes.Disk{Key: key, Err: err})
+		case d.volumes[id].weDetached():
+			d.view.Disks[n] = volumes.Disk{Key: key, Err: err}
 		}
 	}
 }

@@ -3,10 +3,13 @@ package ebs
 import (
 	"cmp"
 	"context"
+	"errors"
+	"fmt"
 	"time"
 
 	"github.com/aws/aws-sdk-go-v2/aws"
 	"github.com/aws/aws-sdk-go-v2/service/ec2"
+	"github.com/aws/smithy-go"
 
 	"github.com/attachkit/attachkit/backoff"
 	"github.com/attachkit/attachkit/volumes"
@@ -59,17 +62,18 @@ func (j *job) detach(ctx context.Context) error {
 }
 
 // lookBeforeDetach reads the instance, which alone can tell a root volume, and
-// the volume's side too unless the volume is plainly attached.
+// the volume's side too unless the volume is plainly attached. If the sighting
+// does not show the volume, two reads have missed it.
 func (j *job) lookBeforeDetach(ctx context.Context) (sighting, error) {
-	if j.pending {
-		return j.look(ctx, bothSides)
-	}
 	s, err := j.look(ctx, instanceSide)
-	if err != nil || s.instance.attachmentOf(j.volume).state() == volumes.Attached {
+	if err != nil || !j.pending && s.instance.attachmentOf(j.volume).state() == volumes.Attached {
 		return s, err
 	}
-	second, err := j.look(ctx, volumeSide)
-	s.volume = second.volume
+	next, err := j.look(ctx, volumeSide)
+	if err == nil && next.volume.attachmentTo(j.node) == nil && !s.instance.witnesses() {
+		next, err = j.look(ctx, volumeSide)
+	}
+	s.volume = next.volume
 	return s, err
 }
 
@@ -112,8 +116,11 @@ func (j *job) takeOff(ctx context.Context, shown *attachment, device string) (of
 	if off, err = j.awaitDetached(ctx, j.alreadyUnderWay(), shown); off || err != nil {
 		return off, err
 	}
-	_, message := apiError(refusal)
-	return false, problem(backoff.Conflict, "EC2 shows the volume attached, and refused to detach it: %s: %s", codeOf(refusal), message)
+	// The SDK's error alone is kept: the reads have disproved a "not found".
+	cause, _ := errors.AsType[*smithy.OperationError](refusal)
+	code, message := apiError(refusal)
+	text := fmt.Sprintf("EC2 shows the volume attached, and refused to detach it: %s: %s", code, message)
+	return false, backoff.Mark(volumes.NewError(nil, text, cause), backoff.Conflict)
 }
 
 // awaitDetached polls until both sides show the volume off the node, or until a
@@ -129,13 +136,16 @@ func (j *job) awaitDetached(ctx context.Context, began time.Time, shown *attachm
 		}
 		if absentSince.IsZero() {
 			absentSince = s.sent
+			if !s.instance.witnesses() {
+				return false
+			}
 		}
 		if a := s.instance.attachmentOf(j.volume); a != nil {
 			// The instance's side is overruled only by a run of reads.
 			shown, off = a, s.sent.Sub(absentSince) >= j.settings.maxReadLag
 		} else {
 			// Reads that have never shown the attachment may all be from before it.
-			off = shown != nil || j.trusted()
+			off = (shown != nil || j.trusted()) && !j.mayPredateOurAttach(s)
 		}
 		return off
 	})
@@ -143,6 +153,14 @@ func (j *job) awaitDetached(ctx context.Context, began time.Time, shown *attachm
 		j.recordDetached(cmp.Or(shown, &attachment{}).device)
 	}
 	return off, err
+}
+
+// mayPredateOurAttach is true of a read so soon after this driver's attach that
+// both of its sides could be from before it.
+func (j *job) mayPredateOurAttach(s sighting) bool {
+	write := j.ledger.recentWrites(j.node)[j.volume]
+	began := write.shownBy.Add(-j.settings.maxReadLag)
+	return write.attached && s.sent.Sub(began) < j.settings.shortestStay
 }
 
 func (j *job) recordDetached(device string) {

@@ -173,7 +173,6 @@ func (j *job) write(ctx context.Context, a action, send func(context.Context) er
 	j.poller.countWrite(1)
 	defer j.poller.countWrite(-1)
 	err = j.poller.gate.Write(ctx, j.call(a, j.node), []*volumes.Change{j.change}, func(ctx context.Context, _ []*volumes.Change) error {
-		j.ledger.forgetWrite(j.node, j.volume)
 		sent = time.Now()
 		return classify(a, send(ctx))
 	})

@@ -125,7 +125,7 @@ func (l *ledger) recordWrite(node, volumeID string, write recentWrite) {
 	n.writes = writes
 }
 
-// forgetWrite is for a volume that is about to be written again.
+// forgetWrite is for a volume that is about to be attached again.
 func (l *ledger) forgetWrite(node, volumeID string) { l.recordWrite(node, volumeID, recentWrite{}) }
 
 // recentWrites may include forgotten writes. The map must not be changed.

@@ -104,6 +104,10 @@ func (i *instance) ending() bool {
 	return i != nil && (i.state == types.InstanceStateNameShuttingDown || i.state == types.InstanceStateNameTerminated)
 }
 
+// witnesses reports whether the instance's side says anything by not listing a
+// volume. An instance that is missing or ending may list none and still hold some.
+func (i *instance) witnesses() bool { return i != nil && !i.ending() }
+
 func (i *instance) attachmentOf(volumeID string) *attachment {
 	if i == nil {
 		return nil

@@ -95,6 +95,9 @@ type settings struct {
 	listFilters                          []types.Filter
 	scopes                               map[action][]backoff.Scope
 	pollInterval, maxReadLag, stuckAfter time.Duration
+	// shortestStay is how old our own attach must be before reads that lack it can
+	// end a detach. The default is what a lone attach and detach take anyway.
+	shortestStay time.Duration
 }
 
 func resolve(opts *Options, region string) (settings, error) {
@@ -105,6 +108,7 @@ func resolve(opts *Options, region string) (settings, error) {
 		scopes:       map[action][]backoff.Scope{},
 		pollInterval: opts.PollInterval,
 		maxReadLag:   cmp.Or(opts.MaxReadLag, 5*time.Second),
+		shortestStay: cmp.Or(opts.MaxReadLag, 2*usualPolls[0]),
 		stuckAfter:   cmp.Or(opts.StuckAfter, 90*time.Second),
 	}
 	addScopes := func(sharedName string, bucket backoff.Bucket, actions ...action) {
@@ -149,7 +153,7 @@ func (s Scope) filters() ([]types.Filter, error) {
 		case key == "":
 			return nil, errors.New("Scope.Tags has an empty key")
 		case value == "":
-			filters = append(filters, filter("tag-key", escapeWildcards.Replace(key)))
+			filters = append(filters, filter("tag:"+key, "*"))
 		default:
 			filters = append(filters, filter("tag:"+key, escapeWildcards.Replace(value)))
 		}

@@ -47,6 +47,7 @@ type look struct {
 // round is one shared read.
 type round struct {
 	looks   []*look
+	sent    time.Time
 	waiting int
 	cancel  context.CancelFunc
 }
@@ -67,7 +68,7 @@ type poller struct {
 	timer        *time.Timer
 	wakeAt       time.Time // zero if the timer is not set
 	rounds       int       // in flight
-	lastRound    time.Time
+	latest       *round    // nil once it has ended
 	paidUntil    time.Time
 	queuedWrites int
 }
@@ -152,8 +153,8 @@ func (p *poller) earliest(l *look) time.Time {
 	if paced := p.paidUntil.Add(-callCredit); (l.poll || p.queuedWrites >= longWriteQueue) && paced.After(at) {
 		at = paced
 	}
-	if overlap := p.lastRound.Add(overlapAfter); p.rounds > 0 && overlap.After(at) {
-		at = overlap
+	if p.latest != nil && p.latest.sent.Add(overlapAfter).After(at) {
+		at = p.latest.sent.Add(overlapAfter)
 	}
 	return at
 }
@@ -183,13 +184,13 @@ func (p *poller) dispatch() {
 	now := time.Now()
 	if looks, load := p.take(now); len(looks) > 0 {
 		ctx, cancel := context.WithCancel(context.Background())
-		r := &round{looks: looks, waiting: len(looks), cancel: cancel}
+		r := &round{looks: looks, sent: now, waiting: len(looks), cancel: cancel}
 		for _, l := range looks {
 			l.round = r
 			delete(p.queue, l)
 		}
 		p.rounds++
-		p.lastRound = now
+		p.latest = r
 		p.running.Go(func() { p.run(ctx, r, min(time.Duration(max(load-1, 0))*callCostPerWrite, maxCallCost)) })
 	}
 	for l := range p.queue {
@@ -227,20 +228,22 @@ func (p *poller) take(now time.Time) (looks []*look, load int) {
 
 func (p *poller) run(ctx context.Context, r *round, callCost time.Duration) {
 	defer r.cancel()
-	sent := time.Now()
 	sightings, calls := p.sight(ctx, r.looks)
 
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.rounds--
-	if p.paidUntil.Before(sent) {
-		p.paidUntil = sent
+	if p.latest == r {
+		p.latest = nil
+	}
+	if p.paidUntil.Before(r.sent) {
+		p.paidUntil = r.sent
 	}
 	if slices.ContainsFunc(r.looks, func(l *look) bool { return l.poll }) {
 		p.paidUntil = p.paidUntil.Add(time.Duration(calls) * callCost)
 	}
 	for n, l := range r.looks {
-		sightings[n].sent = sent
+		sightings[n].sent = r.sent
 		l.reply <- sightings[n]
 	}
 	p.dispatch()

@@ -18,7 +18,9 @@ import (
 	"github.com/aws/aws-sdk-go-v2/service/ec2"
 
 	"github.com/attachkit/attachkit/internal/simnet"
+	"github.com/attachkit/attachkit/providers/ebs"
 	"github.com/attachkit/attachkit/volumes"
+	"github.com/attachkit/attachkit/volumes/volumestest"
 )
 
 // Where objects live unless their spec says otherwise.
@@ -42,6 +44,8 @@ type Cloud struct {
 	sdkRetries int
 	forgotAt   time.Time
 }
+
+var _ volumestest.Simulator = (*Cloud)(nil)
 
 // New returns an empty cloud.
 func New(opts Options) *Cloud {
@@ -73,6 +77,15 @@ func (c *Cloud) Client(optFns ...func(*ec2.Options)) *ec2.Client {
 			return aws.Credentials{AccessKeyID: "simulated", SecretAccessKey: "simulated"}, nil
 		}),
 	}, optFns...)
+}
+
+// NewDriver returns a driver with default options.
+func (c *Cloud) NewDriver() (volumes.Driver, error) {
+	driver, err := ebs.New(c.Client(), nil)
+	if err != nil {
+		return nil, err
+	}
+	return driver, nil
 }
 
 // SDKRetries counts the requests that an SDK marked as a second or later try.

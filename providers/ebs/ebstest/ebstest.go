@@ -69,13 +69,7 @@ func (c *Cloud) Client(optFns ...func(*ec2.Options)) *ec2.Client { return c.sim.
 func (c *Cloud) Driver(opts *ebs.Options) (*ebs.Driver, error) { return ebs.New(c.Client(), opts) }
 
 // NewDriver returns a driver with default options.
-func (c *Cloud) NewDriver() (volumes.Driver, error) {
-	driver, err := c.Driver(nil)
-	if err != nil {
-		return nil, err
-	}
-	return driver, nil
-}
+func (c *Cloud) NewDriver() (volumes.Driver, error) { return c.sim.NewDriver() }
 
 // AddNode creates a running instance in us-east-1a, with a root volume and the
 // tag Name.

@@ -1,0 +1,214 @@
+package ebs_test
+
+import (
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/attachkit/attachkit/backoff"
+	"github.com/attachkit/attachkit/internal/sim/ebssim"
+	"github.com/attachkit/attachkit/volumes"
+	"github.com/attachkit/attachkit/volumes/volumestest"
+)
+
+func usualTimes() ebssim.Options {
+	return ebssim.Options{Outcome: ebssim.UniformOutcome(1, time.Second, 4*time.Second)}
+}
+
+// tally counts the nodes that are running with every volume attached, gone with
+// none, and unanswered.
+func (r *rig) tally(queries []volumes.Query) (running, gone, failed int) {
+	r.Helper()
+	report, _ := r.client.Verify(r.ctx, queries)
+	for _, query := range queries {
+		node, want := report.Nodes[query.Node], volumes.Attached
+		switch {
+		case node.Err != nil:
+			failed, want = failed+1, volumes.Unknown
+		case node.State == volumes.NodeGone:
+			gone, want = gone+1, volumes.Detached
+		case node.State == volumes.NodeRunning:
+			running++
+		}
+		for _, volume := range query.Volumes {
+			if got := node.Volumes[volume]; got.State != want {
+				r.Fatalf("a volume of a node that is %v is %v with error %v", node.State, got.State, got.Err)
+			}
+		}
+	}
+	return running, gone, failed
+}
+
+func TestTargetVerifyEachMinuteForAnHour(t *testing.T) {
+	simulate(t, usualTimes(), func(r *rig) {
+		queries := r.fleet(100, 5)
+		for range 60 {
+			if running, _, _ := r.tally(queries); running != 100 {
+				r.Fatalf("%d nodes answered", running)
+			}
+			time.Sleep(time.Minute)
+		}
+		r.Logf("%d calls", r.calls())
+		if r.calls() != 60 {
+			r.Error("want 60")
+		}
+	})
+}
+
+func TestTargetVerify1000Nodes(t *testing.T) {
+	simulate(t, usualTimes(), func(r *rig) {
+		running, _, _ := r.tally(r.fleet(1000, 5, "us-east-1a", "us-east-1b", "us-east-1c"))
+		r.Logf("%d answers in %d calls", running, r.calls())
+		if running != 1000 || r.calls() != 1 {
+			r.Error("want 1000 in 1")
+		}
+	})
+}
+
+func TestTargetVerify1000NodesWith50Gone(t *testing.T) {
+	simulate(t, ebssim.Options{NamedMissing: 1}, func(r *rig) {
+		queries := r.fleet(1000, 5)
+		for n := 0; n < 1000; n += 20 {
+			r.must(r.cloud.DeleteNode(queries[n].Node))
+		}
+		for round, most := range []int{8, 4} {
+			before := r.calls()
+			running, gone, _ := r.tally(queries)
+			r.Logf("round %d: %d answers and %d gone in %d calls", round+1, running, gone, r.calls()-before)
+			if running != 950 || gone != 50 || r.calls()-before > most {
+				r.Errorf("want 950 and 50 in at most %d", most)
+			}
+		}
+	})
+}
+
+// The times are spread evenly from 1 to 4 s, so that the mean does not depend on
+// a seed. Each node is new to the client, and each detach follows its attach at once.
+func TestTargetLoneWrite(t *testing.T) {
+	simulate(t, ebssim.Options{}, func(r *rig) {
+		const runs = 100
+		took, describes := map[volumes.Action]time.Duration{}, map[volumes.Action]int{}
+		measure := func(action volumes.Action, write func()) {
+			before := r.describes()
+			took[action] += timed(write)
+			describes[action] += r.describes() - before
+		}
+		for n := range runs {
+			r.cloud.Configure(func(o *ebssim.Options) {
+				o.OperationTime = time.Second + 3*time.Second*time.Duration(2*n+1)/(2*runs)
+			})
+			node, volume := r.node(), r.volume()
+			measure(volumes.ActionAttach, func() { r.mustAttach(node, volume) })
+			measure(volumes.ActionDetach, func() { r.mustDetach(node, volume) })
+		}
+		for _, action := range []volumes.Action{volumes.ActionAttach, volumes.ActionDetach} {
+			r.Logf("%s: %v and %.2f describes, for operations of 2.5s", action, took[action]/runs, float64(describes[action])/runs)
+			if took[action]/runs > 3100*time.Millisecond || describes[action] > 5*runs {
+				r.Error("want at most 3.1s and 5")
+			}
+		}
+	})
+}
+
+func TestTargetSlowDetachIsNoticedSoon(t *testing.T) {
+	simulate(t, ebssim.Options{}, func(r *rig) {
+		var worst time.Duration
+		for takes := 30 * time.Second; takes < 32*time.Second; takes += 200 * time.Millisecond {
+			r.cloud.Configure(func(o *ebssim.Options) { o.OperationTime = takes })
+			node := r.node()
+			volume, before := r.attached(node), r.describes()
+			late := timed(func() { r.mustDetach(node, volume) }) - takes
+			if takes == 30*time.Second {
+				r.Logf("30s: %v late, %d describes", late, r.describes()-before)
+			}
+			worst = max(worst, late)
+		}
+		r.Logf("30 to 32s: at worst %v late", worst)
+		if worst > 2500*time.Millisecond {
+			r.Error("want at most 2.5s")
+		}
+	})
+}
+
+func TestTarget1000Detaches(t *testing.T) {
+	for name, detach := range map[string]func(*rig, []volumes.DetachRequest){
+		"InOneCall": func(r *rig, requests []volumes.DetachRequest) {
+			_, err := r.client.Detach(r.ctx, requests)
+			r.must(err)
+		},
+		"From100Workers": func(r *rig, requests []volumes.DetachRequest) {
+			var next atomic.Int64
+			var workers sync.WaitGroup
+			for range 100 {
+				workers.Go(func() {
+					for n := next.Add(1); n <= int64(len(requests)); n = next.Add(1) {
+						r.mustDetach(requests[n-1].Node, requests[n-1].Volume)
+					}
+				})
+			}
+			workers.Wait()
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			simulate(t, usualTimes(), func(r *rig) {
+				requests := detachAll(r.fleet(100, 10))
+				took := timed(func() { detach(r, requests) })
+				for _, request := range requests {
+					r.wantHolders(request.Volume)
+				}
+				throttled := r.cloud.Traffic().Throttled
+				r.Logf("%v, %d describes, %d throttled", took, r.describes(), throttled)
+				if took > 193*time.Second*103/100 || r.describes() > 250 || throttled > 10 {
+					r.Error("want at most 198.79s, 250 and 10")
+				}
+			})
+		})
+	}
+}
+
+// https://github.com/kubernetes-sigs/aws-ebs-csi-driver/pull/2817
+func TestTargetDeletedVolumeEndsOnlyItsOwnDetach(t *testing.T) {
+	simulate(t, ebssim.Options{OperationTime: time.Minute}, func(r *rig) {
+		requests := detachAll(r.fleet(4, 5))
+		var finished atomic.Int64
+		var callers sync.WaitGroup
+		for _, request := range requests {
+			callers.Go(func() {
+				r.mustDetach(request.Node, request.Volume)
+				finished.Add(1)
+			})
+		}
+		time.Sleep(time.Second)
+		r.must(r.cloud.DeleteVolume(requests[7].Volume))
+		time.Sleep(55 * time.Second)
+		r.Logf("%d finished and %d keep waiting, after %d describes", finished.Load(), 20-finished.Load(), r.describes())
+		if finished.Load() != 1 {
+			r.Error("want 1 and 19")
+		}
+		callers.Wait()
+	})
+}
+
+func TestTargetDeadlineUnderThrottling(t *testing.T) {
+	simulate(t, usualTimes(), func(r *rig) {
+		node, free := r.node(), r.volume()
+		volume := r.attached(node)
+		r.faultAll(volumestest.Fault{Kind: volumestest.Throttle})
+		for name, call := range map[string]func() error{
+			"attach": func() error { return r.attach(r.within(time.Second), node, free).Err },
+			"detach": func() error { return r.detach(r.within(time.Second), node, volume).Err },
+			"verify": func() error {
+				_, err := r.client.Verify(r.within(time.Second), []volumes.Query{{Node: node}})
+				return err
+			},
+		} {
+			r.restart()
+			took := timed(func() { r.wantErr(call(), nil, backoff.Throttled) })
+			r.Logf("%s returned in %v", name, took)
+			if took > time.Second {
+				r.Error("want at most 1s")
+			}
+		}
+	})
+}
