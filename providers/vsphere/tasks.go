@@ -113,15 +113,16 @@ func (p *taskPoller) abandonedOn(vm ref) ref {
 	return p.abandoned.get(vm)
 }
 
-// untilDue aims the first poll just after the task's likely end.
+// untilDue aims the first poll just after the task's likely end. The gaps
+// after that double with the time by which it is overdue.
 func (p *taskPoller) untilDue(w *taskWaiter) time.Duration {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	first, shortest := firstPoll, maxPollInterval
 	if p.timed {
-		first = p.typical + p.typical/10 + minPollInterval/5
+		first = p.typical + p.typical/50 + minPollInterval/5
 		if !w.failed {
-			shortest = minPollInterval
+			shortest = max(p.typical/8, minPollInterval)
 		}
 	}
 	switch age := w.polled.Sub(w.start); {
@@ -131,7 +132,7 @@ func (p *taskPoller) untilDue(w *taskWaiter) time.Duration {
 		return time.Until(w.start.Add(first))
 	default:
 		longest := min(max(age/30, maxPollInterval), stuckPollInterval)
-		return time.Until(w.polled.Add(min(max(age/2, shortest), longest)))
+		return time.Until(w.polled.Add(min(max(age-first, shortest), longest)))
 	}
 }
 
