@@ -1,10 +1,15 @@
+//go:build unix
+
 package volumes_test
 
 import (
 	"context"
 	"fmt"
+	"runtime"
 	"sync"
+	"syscall"
 	"testing"
+	"time"
 
 	"github.com/attachkit/attachkit/volumes"
 )
@@ -69,12 +74,28 @@ func instantCluster(b *testing.B, nodes int) (*volumes.Client, []volumes.Query) 
 	return client, queries
 }
 
+// reportCPU reports allocations and, when its result is called, the process's CPU
+// time. That includes the collector's, and other load disturbs it less than ns/op.
+func reportCPU(b *testing.B) func() {
+	used := func() time.Duration {
+		var usage syscall.Rusage
+		if err := syscall.Getrusage(syscall.RUSAGE_SELF, &usage); err != nil {
+			b.Fatal(err)
+		}
+		return time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
+	}
+	b.ReportAllocs()
+	runtime.GC()
+	start := used()
+	return func() { b.ReportMetric((used()-start).Seconds()*1e3/float64(b.N), "cpu-ms/op") }
+}
+
 // BenchmarkVerify sets the client beside a plain loop that fills the same report.
 func BenchmarkVerify(b *testing.B) {
 	for _, nodes := range []int{500, 5_000, 50_000} {
 		client, queries := instantCluster(b, nodes)
 		b.Run(fmt.Sprintf("nodes=%d/client", nodes), func(b *testing.B) {
-			b.ReportAllocs()
+			defer reportCPU(b)()
 			for b.Loop() {
 				if report, err := client.Verify(b.Context(), queries); err != nil || len(report.Nodes) != nodes {
 					b.Fatal(err)
@@ -82,7 +103,7 @@ func BenchmarkVerify(b *testing.B) {
 			}
 		})
 		b.Run(fmt.Sprintf("nodes=%d/plain", nodes), func(b *testing.B) {
-			b.ReportAllocs()
+			defer reportCPU(b)()
 			for b.Loop() {
 				fillReport(queries)
 			}
@@ -116,7 +137,7 @@ func BenchmarkCallers(b *testing.B) {
 				return err
 			}
 			b.Run(fmt.Sprintf("%s/callers=%d", verb, callers), func(b *testing.B) {
-				b.ReportAllocs()
+				defer reportCPU(b)()
 				for b.Loop() {
 					var all sync.WaitGroup
 					for _, query := range queries {
