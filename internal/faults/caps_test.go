@@ -3,6 +3,7 @@ package faults
 import (
 	"cmp"
 	"context"
+	"slices"
 	"sync"
 	"time"
 
@@ -10,10 +11,20 @@ import (
 	"github.com/attachkit/attachkit/volumes"
 )
 
-// capWatcher stands between a client and its driver, and checks the caps whenever
-// a batch starts.
+// batchSpan is the life of one Apply.
+type batchSpan struct {
+	client     int
+	node       volumes.NodeKey
+	group      string
+	caps       volumes.Caps
+	start, end moment
+}
+
+// capWatcher stands between a client and its driver. It checks a node's caps whenever
+// a batch starts, and records the batch for checkSharedCaps.
 type capWatcher struct {
 	volumes.Driver
+	client  int
 	caps    volumes.Caps
 	history *history
 
@@ -22,55 +33,88 @@ type capWatcher struct {
 	running map[*volumes.Batch]bool
 }
 
-func newCapWatcher(driver volumes.Driver, caps volumes.Caps, h *history) *capWatcher {
+func newCapWatcher(driver volumes.Driver, client int, caps volumes.Caps, h *history) *capWatcher {
 	usual := driver.Info().Caps
-	caps.PerNode, caps.PerGroup, caps.Overall = cmp.Or(caps.PerNode, usual.PerNode), cmp.Or(caps.PerGroup, usual.PerGroup), cmp.Or(caps.Overall, usual.Overall)
-	return &capWatcher{Driver: driver, caps: caps, history: h, groups: map[volumes.NodeKey]string{}, running: map[*volumes.Batch]bool{}}
+	caps.PerNode = cmp.Or(caps.PerNode, usual.PerNode)
+	caps.PerGroup = cmp.Or(caps.PerGroup, usual.PerGroup)
+	caps.Overall = cmp.Or(caps.Overall, usual.Overall)
+	return &capWatcher{
+		Driver: driver, client: client, caps: caps, history: h,
+		groups: map[volumes.NodeKey]string{}, running: map[*volumes.Batch]bool{},
+	}
 }
 
 func (w *capWatcher) Locate(ctx context.Context, gate *volumes.Gate, node volumes.NodeKey) (volumes.Location, error) {
 	place, err := w.Driver.Locate(ctx, gate, node)
-	if err == nil {
-		w.mu.Lock()
-		defer w.mu.Unlock()
-		w.groups[cmp.Or(place.Key, node)] = place.Group
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	key := cmp.Or(place.Key, node)
+	if group, known := w.groups[key]; err == nil && known && group != place.Group {
+		w.groups[key] = "" // A node that came or went may be counted under either.
+	} else if err == nil {
+		w.groups[key] = place.Group
 	}
 	return place, err
 }
 
 func (w *capWatcher) Apply(ctx context.Context, gate *volumes.Gate, batch *volumes.Batch) error {
-	w.enter(batch)
+	span := w.enter(batch)
 	defer func() {
 		w.mu.Lock()
 		defer w.mu.Unlock()
 		delete(w.running, batch)
+		span.end = w.history.now()
+		w.history.record(func() { w.history.batches = append(w.history.batches, span) })
 	}()
 	return w.Driver.Apply(ctx, gate, batch)
 }
 
-func (w *capWatcher) enter(batch *volumes.Batch) {
+func (w *capWatcher) enter(batch *volumes.Batch) batchSpan {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	w.running[batch] = true
-	var changes, onNode, inGroup int
+	var changes, batches int
 	for other := range w.running {
 		if other.Node() == batch.Node() {
-			changes, onNode = changes+len(other.Open()), onNode+1
-		}
-		if group := w.groups[batch.Node()]; group != "" && group == w.groups[other.Node()] {
-			inGroup++
+			changes, batches = changes+len(other.Open()), batches+1
 		}
 	}
-	within := func(what string, count, limit int) {
-		if limit > 0 && count > limit {
-			w.history.violatef(capsHold, "%d %s at %s, over the cap of %d", count, what, clock(w.history.now()), limit)
-		}
+	h, now := w.history, w.history.now()
+	h.checkCap("changes in a batch", now, len(batch.Open()), w.Info().BatchSize)
+	h.checkCap("batches on a node", now, batches, w.Info().BatchesPerNode)
+	h.checkCap("changes on a node", now, changes, w.caps.PerNode)
+	return batchSpan{client: w.client, node: batch.Node(), group: w.groups[batch.Node()], caps: w.caps, start: now}
+}
+
+func (h *history) checkCap(what string, at moment, count, limit int) {
+	if limit > 0 && count > limit {
+		h.violatef(capsHold, "%d %s at %s, over the cap of %d", count, what, clock(at), limit)
 	}
-	within("changes in a batch", len(batch.Open()), w.Info().BatchSize)
-	within("batches on a node", onNode, w.Info().BatchesPerNode)
-	within("changes on a node", changes, w.caps.PerNode)
-	within("batches in a group", inGroup, w.caps.PerGroup)
-	within("batches", len(w.running), w.caps.Overall)
+}
+
+// checkSharedCaps counts the batches that held a slot as each one started.
+func (r *run) checkSharedCaps() {
+	for _, this := range r.batches {
+		var overall, inGroup int
+		for _, other := range r.batches {
+			if other.client == this.client && other.start <= this.start && this.start < other.end && r.holdsSlot(other, this.start) {
+				overall++
+				if this.group != "" && other.group == this.group {
+					inGroup++
+				}
+			}
+		}
+		r.checkCap("batches in a group", this.start, inGroup, this.caps.PerGroup)
+		r.checkCap("batches", this.start, overall, this.caps.Overall)
+	}
+}
+
+// holdsSlot reports whether a running batch surely has its slot. One that has yielded
+// may not write again, so a later write shows that it had not.
+func (r *run) holdsSlot(batch batchSpan, at moment) bool {
+	return !r.world.yields || slices.ContainsFunc(r.replies, func(write reply) bool {
+		return write.Write && write.client == batch.client && write.Node == batch.node && write.at > at && write.at <= batch.end
+	})
 }
 
 // checkRetryAfter finds each throttle that reached a client, and checks that the

@@ -31,6 +31,7 @@ func (r *run) check() {
 	}
 	r.checkEffects(permits)
 	r.checkLinearizable(permits)
+	r.checkSharedCaps()
 	r.checkRetryAfter()
 	r.checkCallVolume()
 

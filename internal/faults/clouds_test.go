@@ -12,6 +12,7 @@ import (
 	"github.com/attachkit/attachkit/internal/sim/gcesim"
 	"github.com/attachkit/attachkit/internal/sim/vspheresim"
 	"github.com/attachkit/attachkit/providers/ebs"
+	"github.com/attachkit/attachkit/providers/gcepd"
 	"github.com/attachkit/attachkit/volumes"
 	"github.com/attachkit/attachkit/volumes/volumestest"
 )
@@ -34,6 +35,8 @@ type world struct {
 	stoppedTakesNoLock bool
 	// goneShowsNamedOnly means that a deleted node's volumes cannot be listed.
 	goneShowsNamedOnly bool
+	// yields means that a batch which only waits for others gives up its slot.
+	yields bool
 	// upset, if set, causes a fault that only this cloud has.
 	upset func(d dice, node volumes.NodeID)
 	// misuse, if set, lists the requests that no careful client would send.
@@ -98,6 +101,9 @@ func gceCloud(_ *testing.T, s scenario, trouble func(volumes.NodeID) operationFa
 		Parallelism: pick(d, 0, 1), NewestFirst: d.chance(0.3), WaitHold: pick(d, 0, 0, -time.Second),
 		RejectAtOnce: d.chance(0.5), EarlyEffect: d.chance(0.3), IgnoreMask: d.chance(0.2), IgnoreFilter: d.chance(0.2),
 	}
+	if s.weather == storm {
+		opts.ConcurrentOperations, opts.QueueDepth, opts.WaitQuota = pick(d, 0, 0, 2), pick(d, 0, 0, 2), pick(d, 0, 0, 5)
+	}
 	sim := gcesim.New(&opts)
 	sim.SetOperationFaults(func(op gcesim.Operation) gcesim.OperationFault {
 		fault := trouble(volumes.NodeID(op.Node))
@@ -107,17 +113,23 @@ func gceCloud(_ *testing.T, s scenario, trouble func(volumes.NodeID) operationFa
 		return gcesim.OperationFault{Delay: fault.delay}
 	})
 	return &world{
-		Simulator: smallGCENodes{sim, s.slots}, switches: fmt.Sprintf("%+v", opts), lag: s.lag, slots: s.slots, showsEarly: opts.EarlyEffect,
+		Simulator: gce{sim, s.slots, pick(d, 0, opts.ConcurrentOperations)}, switches: fmt.Sprintf("%+v", opts), lag: s.lag, slots: s.slots, showsEarly: opts.EarlyEffect,
 		upset: func(d dice, node volumes.NodeID) { _ = sim.StartOther(node, d.between(time.Second, 10*time.Second)) },
 	}
 }
 
-type smallGCENodes struct {
+type gce struct {
 	*gcesim.Cloud
 	slots int
+	// knownQuota is what the driver is told of the region's concurrent operations.
+	knownQuota int
 }
 
-func (c smallGCENodes) AddNode(name string) volumes.NodeID {
+func (c gce) NewDriver() (volumes.Driver, error) {
+	return c.Driver(&gcepd.Options{ConcurrentOperations: c.knownQuota})
+}
+
+func (c gce) AddNode(name string) volumes.NodeID {
 	if c.slots == 0 {
 		return c.Cloud.AddNode(name)
 	}
@@ -193,6 +205,9 @@ func azureCloud(_ *testing.T, s scenario, trouble func(volumes.NodeID) operation
 		IgnoreRepeats: d.chance(0.5), DetachFreesSlot: d.chance(0.5), VagueErrors: d.chance(0.3),
 		ReleaseDelay: pick(d, 0, 8*time.Second),
 	}
+	if opts.DetachFreesSlot {
+		s.slots = 0 // The cloud itself then goes over its limit while a disk is leaving.
+	}
 	sim := azuresim.New(opts)
 	sim.SetReadLag(s.lag)
 	sim.SetOutcomes(func(op azuresim.Operation) azuresim.Outcome {
@@ -205,7 +220,7 @@ func azureCloud(_ *testing.T, s scenario, trouble func(volumes.NodeID) operation
 	})
 	return &world{
 		Simulator: sim, switches: fmt.Sprintf("%+v", opts), lag: s.lag, release: opts.ReleaseDelay, slots: s.slots, sendsRetryAfter: true, canForce: true,
-		goneShowsNamedOnly: true,
-		upset:              func(_ dice, node volumes.NodeID) { _ = sim.Update(node) },
+		goneShowsNamedOnly: true, yields: true,
+		upset: func(_ dice, node volumes.NodeID) { _ = sim.Update(node) },
 	}
 }

@@ -120,6 +120,7 @@ type history struct {
 	requests   []request
 	replies    []reply
 	operations []operation
+	batches    []batchSpan
 	notes      []note
 	violations []violation
 	counts     map[string]int

@@ -163,7 +163,7 @@ func (r *run) newClient() client {
 	if r.bug.options != nil {
 		r.bug.options(opts)
 	}
-	inner, err := volumes.New(newCapWatcher(driver, r.caps, r.history), opts)
+	inner, err := volumes.New(newCapWatcher(driver, id, r.caps, r.history), opts)
 	r.must(err)
 	if r.bug.client != nil {
 		return client{r.bug.client(r, inner), id}
