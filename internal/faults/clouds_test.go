@@ -37,8 +37,11 @@ type world struct {
 	goneShowsNamedOnly bool
 	// yields means that a batch which only waits for others gives up its slot.
 	yields bool
-	// upset, if set, causes a fault that only this cloud has.
-	upset func(d dice, node volumes.NodeID)
+	// hidesOperations means that only the reply to a write names its operation.
+	hidesOperations bool
+	// upset, if set, causes a fault that only this cloud has. It reports whether the
+	// node left the inventory and came back.
+	upset func(d dice, node volumes.NodeID) (relisted bool)
 	// misuse, if set, lists the requests that no careful client would send.
 	misuse func() []string
 }
@@ -114,7 +117,10 @@ func gceCloud(_ *testing.T, s scenario, trouble func(volumes.NodeID) operationFa
 	})
 	return &world{
 		Simulator: gce{sim, s.slots, pick(d, 0, opts.ConcurrentOperations)}, switches: fmt.Sprintf("%+v", opts), lag: s.lag, slots: s.slots, showsEarly: opts.EarlyEffect,
-		upset: func(d dice, node volumes.NodeID) { _ = sim.StartOther(node, d.between(time.Second, 10*time.Second)) },
+		upset: func(d dice, node volumes.NodeID) bool {
+			_ = sim.StartOther(node, d.between(time.Second, 10*time.Second))
+			return false
+		},
 	}
 }
 
@@ -155,9 +161,14 @@ func vsphereCloud(_ *testing.T, s scenario, trouble func(volumes.NodeID) operati
 		}
 	})
 	return &world{
-		Simulator: sim, switches: fmt.Sprintf("%+v", opts), lag: s.lag, misuse: sim.Violations, stoppedTakesNoLock: !opts.CNS,
-		upset: func(d dice, node volumes.NodeID) {
-			pick(d, sim.DropSessions, sim.ForgetVersions, func() { _ = sim.Reregister(node) })()
+		Simulator: sim, switches: fmt.Sprintf("%+v", opts), lag: s.lag, misuse: sim.Violations,
+		stoppedTakesNoLock: !opts.CNS, hidesOperations: opts.CNS && opts.HideCNSTasks,
+		upset: func(d dice, node volumes.NodeID) bool {
+			if d.chance(0.35) {
+				return sim.Reregister(node) == nil
+			}
+			pick(d, sim.DropSessions, sim.ForgetVersions)()
+			return false
 		},
 	}
 }
@@ -221,6 +232,9 @@ func azureCloud(_ *testing.T, s scenario, trouble func(volumes.NodeID) operation
 	return &world{
 		Simulator: sim, switches: fmt.Sprintf("%+v", opts), lag: s.lag, release: opts.ReleaseDelay, slots: s.slots, sendsRetryAfter: true, canForce: true,
 		goneShowsNamedOnly: true, yields: true,
-		upset: func(_ dice, node volumes.NodeID) { _ = sim.Update(node) },
+		upset: func(_ dice, node volumes.NodeID) bool {
+			_ = sim.Update(node)
+			return false
+		},
 	}
 }

@@ -15,40 +15,75 @@ type permit struct {
 	doubtful bool
 }
 
-// permits says when each write may take effect: during its call, or, if it was
-// unconfirmed or one of its requests was lost, until it is fenced off.
 func (r *run) permits() []permit {
 	var permits []permit
 	for _, a := range r.answers {
-		if a.action == "" {
-			continue
+		if a.action != "" {
+			permits = append(permits, r.permitOf(a))
 		}
-		p := permit{answer: a, until: a.end}
-		// quiet is when the last request made for the write can reach the cloud.
-		quiet := a.end
-		for _, op := range r.operations {
-			if a.unconfirmed() && op.client == a.client && op.pair == a.pair && op.action == a.action && op.start <= a.end {
-				quiet = max(quiet, op.end)
-			}
-		}
-		late := false
-		for _, write := range r.writesTo(a.node, a.start, quiet) {
-			if write.fault.Kind == volumestest.ServeLate {
-				late, quiet = true, max(quiet, write.at+write.fault.Delay)
-			}
-		}
-		// A write can succeed thanks to another, while a lost request for it is still due.
-		if p.doubtful = a.unconfirmed() || a.succeeded() && late; p.doubtful {
-			p.until = never
-		}
-		for _, later := range r.answers {
-			if later.succeeded() && later.pair == a.pair && later.action != a.action && r.fences(later, a, quiet) {
-				p.until = min(p.until, later.end)
-			}
-		}
-		permits = append(permits, p)
 	}
 	return permits
+}
+
+// permitOf lets a write take effect during its call or, if it was unconfirmed or one
+// of its requests was lost, until it is fenced off.
+func (r *run) permitOf(a answer) permit {
+	// quiet is when the last request made for the write can reach the cloud.
+	quiet := a.end
+	for _, op := range r.operations {
+		if a.unconfirmed() && op.client == a.client && op.pair == a.pair && op.action == a.action && op.start <= a.end {
+			quiet = max(quiet, op.end)
+		}
+	}
+	var late bool
+	// unseen is the end of an operation that its own client cannot know to be running.
+	var unseen moment
+	for _, write := range r.writesTo(a.node, a.start, quiet) {
+		served := write.at + write.fault.Delay
+		if write.fault.Kind == volumestest.ServeLate {
+			late, quiet = true, max(quiet, served)
+		}
+		lost := write.fault.Kind == volumestest.ServeLate || write.fault.Kind == volumestest.LoseReply || r.cutShort(a.client, write)
+		if end := r.hiddenUntil(a.node, served, served); lost && end > write.at+lateEffect {
+			unseen = max(unseen, end)
+		}
+	}
+
+	// A write can succeed thanks to another, while a lost request for it is still due.
+	p := permit{answer: a, until: a.end, doubtful: a.unconfirmed() || a.succeeded() && late || unseen > a.end}
+	if p.doubtful {
+		p.until = never
+	}
+	for _, later := range r.answers {
+		if !later.succeeded() || later.pair != a.pair || later.action == a.action || !r.fences(later, a, quiet) {
+			continue
+		}
+		if later.client == a.client {
+			p.until = min(p.until, max(later.end, unseen))
+		} else {
+			p.until = min(p.until, max(later.end, r.hiddenUntil(a.node, a.start, quiet)))
+		}
+	}
+	return p
+}
+
+// cutShort reports whether a client gave up on a write's request before its reply came.
+func (r *run) cutShort(client int, write request) bool {
+	return slices.ContainsFunc(r.replies, func(heard reply) bool {
+		return heard.client == client && heard.Write && heard.at-heard.Duration == write.at-r.roundTrip/2 &&
+			heard.at < write.at+write.fault.Delay+r.roundTrip/2
+	})
+}
+
+// hiddenUntil returns the last end of the operations on a node that began between two
+// moments and that no read shows.
+func (r *run) hiddenUntil(node volumes.NodeID, from, to moment) (end moment) {
+	for _, op := range r.accepted {
+		if r.world.hidesOperations && op.node == node && op.start >= from && op.start <= to {
+			end = max(end, op.end)
+		}
+	}
+	return end
 }
 
 // fences reports whether, once a later and opposite write has succeeded, an earlier

@@ -109,6 +109,12 @@ type operation struct {
 	start, end moment
 }
 
+// cloudOperation is a write that the cloud accepted, and its end if nothing queues it.
+type cloudOperation struct {
+	node       volumes.NodeID
+	start, end moment
+}
+
 // history is the record of one run. Its methods may be called under a
 // simulator's lock. Its fields may be read once the run is over.
 type history struct {
@@ -121,6 +127,7 @@ type history struct {
 	replies    []reply
 	operations []operation
 	batches    []batchSpan
+	accepted   []cloudOperation
 	notes      []note
 	violations []violation
 	counts     map[string]int

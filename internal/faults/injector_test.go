@@ -111,6 +111,8 @@ func (in *injector) operationFault(node volumes.NodeID) (fault operationFault) {
 	if fault != (operationFault{}) {
 		r.notef("    operation on %s: %+v", node, fault)
 	}
+	task := cloudOperation{node, r.now(), r.now() + r.operationTime + fault.delay}
+	r.record(func() { r.accepted = append(r.accepted, task) })
 	time.AfterFunc(r.operationTime+fault.delay+1, r.truth.sample)
 	return fault
 }
@@ -137,6 +139,17 @@ func (r *run) writeFromOutside(d dice) {
 		} else {
 			r.notef("outside: attach %s to %s: %v", volume, node, r.world.Attach(node, volume))
 		}
+	})
+}
+
+func (r *run) upsetNode(d dice) {
+	node := r.node(d.IntN(nodeCount))
+	r.truth.interfere(func() {
+		relisted := r.world.upset(d, node)
+		if relisted {
+			r.truth.relisted[node] = append(r.truth.relisted[node], r.now())
+		}
+		r.notef("outside: upset %s (relisted: %v)", node, relisted)
 	})
 }
 

@@ -30,9 +30,10 @@ const (
 	stepCount   = 5
 	// tightSlots leaves room on a node for two contended volumes and two others.
 	tightSlots = 4
-	// maxLate is within the time that every driver allows a lost request.
-	maxLate  = 25 * time.Second
-	maxStuck = 2
+	// lateEffect is the time that every driver allows a lost request.
+	lateEffect = 30 * time.Second
+	maxLate    = 25 * time.Second
+	maxStuck   = 2
 )
 
 // scenario is everything that a seed decides before a run starts.

@@ -32,13 +32,16 @@ type truth struct {
 	epochs  map[volumes.VolumeID][]epoch
 	lives   map[volumes.NodeID][]lifetime
 	stopped map[volumes.NodeID]bool
-	sampled moment
+	// relisted is when each node left the inventory and came back.
+	relisted map[volumes.NodeID][]moment
+	sampled  moment
 }
 
 func newTruth(w *world, h *history) *truth {
 	return &truth{
 		world: w, history: h,
-		epochs: map[volumes.VolumeID][]epoch{}, lives: map[volumes.NodeID][]lifetime{}, stopped: map[volumes.NodeID]bool{},
+		epochs: map[volumes.VolumeID][]epoch{}, lives: map[volumes.NodeID][]lifetime{},
+		stopped: map[volumes.NodeID]bool{}, relisted: map[volumes.NodeID][]moment{},
 	}
 }
 

@@ -33,12 +33,7 @@ func (r *run) weatherTheFaults() {
 		disturbances.Go(func() { r.disturb(ctx, "node churn", 3, r.churnNode) })
 	}
 	if r.upsets && r.world.upset != nil {
-		disturbances.Go(func() {
-			r.disturb(ctx, "upset", 4, func(d dice) {
-				r.notef("outside: upset")
-				r.world.upset(d, r.node(d.IntN(nodeCount)))
-			})
-		})
+		disturbances.Go(func() { r.disturb(ctx, "upset", 4, r.upsetNode) })
 	}
 	if r.restarts {
 		disturbances.Go(func() {
