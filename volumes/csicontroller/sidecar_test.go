@@ -28,7 +28,7 @@ func TestTargetSlowAttachConvergesWithOneOperation(t *testing.T) {
 			return err
 		})
 		took := time.Since(start)
-		r.Logf("%d calls, %v, %d cloud requests", calls, took, r.cloud.Traffic().Calls)
+		r.Logf("%s: a 40 s attach took %d publishes, %v and %d cloud write", r.provider, calls, took.Round(100*time.Millisecond), r.cloud.Traffic().Writes)
 		if calls < 3 || took > operationTime+sidecarTimeout {
 			r.Errorf("took %d calls and %v", calls, took)
 		}
