@@ -117,7 +117,7 @@ func (inv *invocation) flagSet() *flag.FlagSet {
 	flags := flag.NewFlagSet(inv.command.name, flag.ContinueOnError)
 	flags.SetOutput(io.Discard)
 	inv.cloud.AddFlags(flags)
-	flags.DurationVar(&inv.timeout, "timeout", 0, "give up after this `long`, such as 5m (default never)")
+	flags.DurationVar(&inv.timeout, "timeout", 0, "give up after this `duration`, such as 5m (default never)")
 	flags.Func("output", "`format`: table or json (default table)", func(value string) error {
 		if inv.output = value; value != outputTable && value != outputJSON {
 			return errors.New("want table or json")

@@ -153,6 +153,7 @@ func TestWriteFlagsReachTheCloud(t *testing.T) {
 
 		r.must(memory.SetBusy(volume, true))
 		r.wantText(r.run(exitFailed, "detach", a, volume, "--timeout", "1m").stderr, "Already sent")
+		r.wantText(r.run(exitFailed, "detach", a, volume, "not an ID", "--timeout", "1m").stderr, "Already sent")
 		r.run(exitOK, "detach", a, volume, "--force")
 		r.run(exitOK, "move", b, a, volume, "--force", "--read-only")
 		r.wantHolders(volume, a)

@@ -73,7 +73,7 @@ func verify(ctx context.Context, c *cloud.Cloud, inv *invocation) *result {
 
 func waitFlags(flags *flag.FlagSet, inv *invocation) {
 	stateFlag(flags, inv, "for", volumes.Detached)
-	flags.DurationVar(&inv.settle, "settle", 0, "require the state to hold for this `long`")
+	flags.DurationVar(&inv.settle, "settle", 0, "require the state to hold for this `duration`")
 	flags.Func("ignore", "leave this `volume` out when waiting for all of a node's; may be repeated", func(id string) error {
 		inv.ignore = append(inv.ignore, volumes.VolumeID(id))
 		return nil

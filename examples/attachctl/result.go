@@ -136,7 +136,7 @@ func (r *result) verdict() (code int, summary string) {
 		return exitMismatch, fmt.Sprintf("%d of %d not as expected", mismatches, total)
 	case len(failed) < total, r.Audit != nil:
 		return exitPartial, fmt.Sprintf("%d of %d failed, such as %s", len(failed), total, failed[0].explain())
-	case misused >= 0:
+	case misused >= 0 && !slices.ContainsFunc(failed, func(row row) bool { return row.volume.Outcome == outcomeSent }):
 		return exitMisuse, failed[misused].explain()
 	default:
 		// Prefer a cause to the half of a move that failed because of it.
