@@ -11,6 +11,7 @@ import (
 	"net/url"
 	"reflect"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/vmware/govmomi/simulator"
@@ -30,7 +31,12 @@ const (
 	vsanVersion = "8.0.0.4"
 )
 
+// starting serializes vcsim's set-up, which writes to its package's variables.
+var starting sync.Mutex
+
 func (s *Sim) startVcsim() {
+	starting.Lock()
+	defer starting.Unlock()
 	s.content = vpx.ServiceContent
 	s.content.About.InstanceUuid = s.newUUID("vcenter")
 	root := vpx.RootFolder
