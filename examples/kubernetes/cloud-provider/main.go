@@ -1,0 +1,106 @@
+// Command cloud-provider runs Kubernetes' node lifecycle controller on any of the
+// four clouds. It deletes the Nodes whose VMs are gone, and taints those whose VMs
+// are powered off. See docs/cloud-controller-manager.md.
+package main
+
+import (
+	"context"
+	"errors"
+	"flag"
+	"fmt"
+	"log/slog"
+	"os"
+	"os/signal"
+	"syscall"
+	"time"
+
+	"k8s.io/client-go/informers"
+	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/tools/clientcmd"
+	"k8s.io/cloud-provider/controllers/nodelifecycle"
+	controllermetrics "k8s.io/component-base/metrics/prometheus/controllers"
+
+	"github.com/attachkit/attachkit/examples/internal/cloud"
+	"github.com/attachkit/attachkit/volumes"
+	"github.com/attachkit/attachkit/volumes/kube"
+)
+
+type config struct {
+	cloud      cloud.Config
+	instances  kube.InstancesOptions
+	kubeconfig string
+	period     time.Duration
+}
+
+func (c *config) addFlags(flags *flag.FlagSet) {
+	c.cloud.AddFlags(flags)
+	flags.StringVar(&c.kubeconfig, "kubeconfig", "", "the cluster's `file` (default the pod's service account)")
+	flags.DurationVar(&c.period, "node-monitor-period", 5*time.Second, "the pause between passes over the nodes that are not ready")
+	flags.DurationVar(&c.instances.MaxAge, "snapshot-max-age", 0, "how long a bulk read is reused (default 10s to 2m, by its size)")
+	flags.DurationVar(&c.instances.GracePeriod, "new-node-grace-period", 5*time.Minute, "how old a Node must be to be deleted")
+}
+
+func main() {
+	var c config
+	flags := flag.NewFlagSet("cloud-provider", flag.ExitOnError)
+	c.addFlags(flags)
+	_ = flags.Parse(os.Args[1:]) // It exits on an error.
+	if flags.NArg() > 0 {
+		fmt.Fprintf(os.Stderr, "cloud-provider: %q is not a flag; see --help\n", flags.Arg(0))
+		os.Exit(2)
+	}
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	context.AfterFunc(ctx, stop) // A second signal ends the process at once.
+	if err := run(ctx, &c); err != nil {
+		fmt.Fprintln(os.Stderr, "cloud-provider:", err)
+		os.Exit(1)
+	}
+}
+
+// run connects to the cluster and the cloud, and returns when ctx ends.
+func run(ctx context.Context, c *config) error {
+	if err := c.validate(); err != nil {
+		return err
+	}
+	restConfig, err := clientcmd.BuildConfigFromFlags("", c.kubeconfig)
+	if err != nil {
+		return fmt.Errorf("--kubeconfig: %w", err)
+	}
+	restConfig.QPS, restConfig.Burst = 20, 30
+	cluster, err := kubernetes.NewForConfig(restConfig)
+	if err != nil {
+		return fmt.Errorf("--kubeconfig: %w", err)
+	}
+	opened, err := c.cloud.Open(ctx, &volumes.Options{ReadOnly: true, Logger: slog.Default()})
+	if err != nil {
+		return err
+	}
+	err = monitorNodes(ctx, c, cluster, opened.Client)
+	return errors.Join(err, opened.Close(context.WithoutCancel(ctx)))
+}
+
+func (c *config) validate() error {
+	if c.period <= 0 {
+		return errors.New("--node-monitor-period must be positive")
+	}
+	return c.cloud.Validate()
+}
+
+// monitorNodes runs the node lifecycle controller until ctx ends.
+func monitorNodes(ctx context.Context, c *config, cluster kubernetes.Interface, client *volumes.Client) error {
+	factory := informers.NewSharedInformerFactory(cluster, 0)
+	nodes := factory.Core().V1().Nodes()
+	provider, err := newProvider(client, nodes.Lister(), &c.instances)
+	if err != nil {
+		return err
+	}
+	controller, err := nodelifecycle.NewCloudNodeLifecycleController(nodes, cluster, provider, c.period, 1)
+	if err != nil {
+		return err
+	}
+	factory.Start(ctx.Done())
+	defer factory.Shutdown()
+	factory.WaitForCacheSync(ctx.Done())
+	controller.Run(ctx, controllermetrics.NewControllerManagerMetrics("cloud-provider"))
+	return nil
+}

@@ -1,0 +1,167 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	storagev1 "k8s.io/api/storage/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/client-go/util/workqueue"
+	"sigs.k8s.io/controller-runtime/pkg/builder"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+	"sigs.k8s.io/controller-runtime/pkg/controller"
+	"sigs.k8s.io/controller-runtime/pkg/handler"
+	"sigs.k8s.io/controller-runtime/pkg/manager"
+	"sigs.k8s.io/controller-runtime/pkg/reconcile"
+
+	"github.com/attachkit/attachkit/backoff/kubeclass"
+	"github.com/attachkit/attachkit/backoff/retryqueue"
+	"github.com/attachkit/attachkit/volumes"
+	"github.com/attachkit/attachkit/volumes/kube"
+)
+
+const (
+	operatorName = "drain-operator"
+	// drainAnnotation, with any value, asks for a Node to be drained.
+	drainAnnotation = "attachkit.example.com/drain"
+	// safeToDelete is the Node condition that has the answer.
+	safeToDelete corev1.NodeConditionType = "SafeToDelete"
+
+	podNodeField = "spec.nodeName"
+	// recheck is the longest pause in a drain: neither the cloud nor a disruption
+	// budget sends this controller an event.
+	recheck = 3 * time.Second
+)
+
+// reconciler keeps no state of its own, so a new leader carries on from the cluster's.
+type reconciler struct {
+	*config
+	cluster client.Client
+	drainer *kube.Drainer
+	queue   *retryqueue.Queue[reconcile.Request]
+}
+
+func addController(ctx context.Context, mgr manager.Manager, cloud *volumes.Client, c *config) error {
+	drainer, err := kube.NewDrainer(cloud, func(kind kube.Object) (kube.Informer, error) {
+		return mgr.GetCache().GetInformer(ctx, kind)
+	}, &c.drain)
+	if err != nil {
+		return err
+	}
+	err = mgr.GetFieldIndexer().IndexField(ctx, &corev1.Pod{}, podNodeField, func(pod client.Object) []string {
+		return []string{nodeNameOf(pod)}
+	})
+	if err != nil {
+		return err
+	}
+	r := &reconciler{config: c, cluster: mgr.GetClient(), drainer: drainer}
+	toNode := handler.EnqueueRequestsFromMapFunc(r.drainingNodeOf)
+	return builder.ControllerManagedBy(mgr).
+		Named(operatorName).
+		For(&corev1.Node{}).
+		Watches(&corev1.Pod{}, toNode).
+		Watches(&storagev1.VolumeAttachment{}, toNode).
+		WithOptions(controller.Options{MaxConcurrentReconciles: 16, NewQueue: r.newQueue}).
+		Complete(r)
+}
+
+func (r *reconciler) newQueue(name string, _ workqueue.TypedRateLimiter[reconcile.Request]) workqueue.TypedRateLimitingInterface[reconcile.Request] {
+	r.queue = retryqueue.New(&retryqueue.Options[reconcile.Request]{
+		Name:        name,
+		Policy:      r.retries,
+		Classifiers: []retryqueue.Classifier{kubeclass.Classify},
+		Fingerprint: r.intent,
+	})
+	return r.queue
+}
+
+// intent is what others ask of a Node. A change in it ends the Node's backoff, so
+// it leaves out all that the operator writes.
+func (r *reconciler) intent(request reconcile.Request) string {
+	var node corev1.Node
+	if r.cluster.Get(context.Background(), request.NamespacedName, &node) != nil {
+		return ""
+	}
+	value, asked := node.Annotations[drainAnnotation]
+	return fmt.Sprintln(node.UID, node.Spec.ProviderID, asked, value)
+}
+
+func nodeNameOf(object client.Object) string {
+	if pod, ok := object.(*corev1.Pod); ok {
+		return pod.Spec.NodeName
+	}
+	return object.(*storagev1.VolumeAttachment).Spec.NodeName
+}
+
+func (r *reconciler) drainingNodeOf(ctx context.Context, object client.Object) []reconcile.Request {
+	var node corev1.Node
+	key := types.NamespacedName{Name: nodeNameOf(object)}
+	if r.cluster.Get(ctx, key, &node, client.UnsafeDisableDeepCopy) != nil || !isDraining(&node) {
+		return nil
+	}
+	return []reconcile.Request{{NamespacedName: key}}
+}
+
+func isDraining(node *corev1.Node) bool {
+	return metav1.HasAnnotation(node.ObjectMeta, drainAnnotation)
+}
+
+func (r *reconciler) Reconcile(ctx context.Context, request reconcile.Request) (reconcile.Result, error) {
+	result, err := r.reconcile(ctx, request)
+	r.queue.Observe(request, err) // The error's class chooses the backoff.
+	return result, err
+}
+
+func (r *reconciler) reconcile(ctx context.Context, request reconcile.Request) (reconcile.Result, error) {
+	node := &corev1.Node{}
+	if err := r.cluster.Get(ctx, request.NamespacedName, node); err != nil {
+		return reconcile.Result{}, client.IgnoreNotFound(err)
+	}
+	if !isDraining(node) {
+		return reconcile.Result{}, r.abandon(ctx, node)
+	}
+	condition, err := r.drain(ctx, node)
+	if err != nil {
+		// This write causes an event for the Node, which the queue holds back.
+		message := fmt.Sprintf("attempt %d: %v", r.queue.NumRequeues(request)+1, err)
+		_ = r.setCondition(ctx, node, corev1.NodeCondition{Status: corev1.ConditionUnknown, Reason: "Failed", Message: message})
+		return reconcile.Result{}, err
+	}
+	if err := r.setCondition(ctx, node, condition); err != nil || condition.Status == corev1.ConditionTrue {
+		return reconcile.Result{}, err
+	}
+	return reconcile.Result{RequeueAfter: recheck}, nil
+}
+
+// abandon withdraws the answer from a Node that is no longer to be drained. It
+// stays cordoned, since the operator cannot tell who else wants that.
+func (r *reconciler) abandon(ctx context.Context, node *corev1.Node) error {
+	if err := r.saveWave(ctx, node, wave{}); err != nil || !slices.ContainsFunc(node.Status.Conditions, isOurs) {
+		return err
+	}
+	patch := client.StrategicMergeFrom(node.DeepCopy())
+	node.Status.Conditions = slices.DeleteFunc(node.Status.Conditions, isOurs)
+	return r.cluster.Status().Patch(ctx, node, patch)
+}
+
+func isOurs(c corev1.NodeCondition) bool { return c.Type == safeToDelete }
+
+func (r *reconciler) setCondition(ctx context.Context, node *corev1.Node, c corev1.NodeCondition) error {
+	c.Type, c.LastTransitionTime = safeToDelete, metav1.Now()
+	if i := slices.IndexFunc(node.Status.Conditions, isOurs); i >= 0 && node.Status.Conditions[i].Status == c.Status {
+		old := node.Status.Conditions[i]
+		if old.Reason == c.Reason && old.Message == c.Message {
+			return nil
+		}
+		c.LastTransitionTime = old.LastTransitionTime
+	}
+	// The patch has the whole condition, since the cached Node may be out of date.
+	node.Status.Conditions = slices.DeleteFunc(node.Status.Conditions, isOurs)
+	patch := client.StrategicMergeFrom(node.DeepCopy())
+	node.Status.Conditions = append(node.Status.Conditions, c)
+	return r.cluster.Status().Patch(ctx, node, patch)
+}

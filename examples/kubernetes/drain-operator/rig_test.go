@@ -1,0 +1,272 @@
+package main
+
+import (
+	"context"
+	"flag"
+	"fmt"
+	"log/slog"
+	"os"
+	"slices"
+	"sync"
+	"testing"
+
+	"github.com/go-logr/logr"
+	appsv1 "k8s.io/api/apps/v1"
+	corev1 "k8s.io/api/core/v1"
+	rbacv1 "k8s.io/api/rbac/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/util/yaml"
+	"k8s.io/client-go/informers"
+	"k8s.io/client-go/rest"
+	"k8s.io/client-go/tools/cache"
+	"k8s.io/klog/v2"
+	ctrllog "sigs.k8s.io/controller-runtime/pkg/log"
+	"sigs.k8s.io/controller-runtime/pkg/manager"
+
+	"github.com/attachkit/attachkit/examples/kubernetes/internal/kubetest"
+	"github.com/attachkit/attachkit/volumes"
+	"github.com/attachkit/attachkit/volumes/csicontroller"
+	"github.com/attachkit/attachkit/volumes/kube"
+	"github.com/attachkit/attachkit/volumes/volumestest"
+)
+
+// asProgram, in the environment, makes the test binary run main.
+const asProgram = "DRAIN_OPERATOR_TEST_MAIN"
+
+func TestMain(m *testing.M) {
+	if os.Getenv(asProgram) != "" {
+		main()
+		return
+	}
+	ctrllog.SetLogger(logr.Discard())
+	klog.SetSlogLogger(slog.New(slog.DiscardHandler))
+	m.Run()
+}
+
+var must, await = kubetest.Must, kubetest.Await
+
+// rig is a real control plane whose CSI driver works on a simulated cloud.
+type rig struct {
+	*kubetest.Cluster
+	t      *testing.T
+	cloud  volumestest.Simulator
+	driver string
+	vms    map[string]volumes.NodeID
+}
+
+func newRig(t *testing.T, cloud volumestest.Simulator) *rig {
+	t.Cleanup(cloud.Close)
+	r := &rig{t: t, cloud: cloud, vms: map[string]volumes.NodeID{}}
+	r.Cluster = kubetest.Start(t, "persistentvolume-attach-detach-controller", "persistentvolume-binder-controller",
+		"statefulset-controller", "disruption-controller")
+	client := r.newClient(nil)
+	plugin, err := csicontroller.New(client, nil)
+	must(t, err)
+	r.driver = kube.CSIDrivers(client.Provider())[0]
+	r.RunAttacher(r.driver, plugin)
+	r.RunKubelets()
+	return r
+}
+
+// newClient stands for another process's connection to the cloud.
+func (r *rig) newClient(opts *volumes.Options) *volumes.Client {
+	driver, err := r.cloud.NewDriver()
+	must(r.t, err)
+	client, err := volumes.New(driver, opts)
+	must(r.t, err)
+	// The test's context has ended by then, so a detach under way is abandoned.
+	r.t.Cleanup(func() { _ = client.Shutdown(r.t.Context()) })
+	return client
+}
+
+func (r *rig) addNode(name string) {
+	r.vms[name] = r.cloud.AddNode(name)
+	r.AddNode(r.t, name, r.vms[name], corev1.ConditionTrue)
+	r.AddCSINode(r.t, name, r.driver, r.vms[name])
+}
+
+// addVolumes adds claims named as a StatefulSet's would be. Their disks are on the
+// node already, which saves the time of attaching them.
+func (r *rig) addVolumes(app, node string, count int, create func(name string) volumes.VolumeID) (ids []volumes.VolumeID) {
+	for i := range count {
+		claim := fmt.Sprintf("data-%s-%d", app, i)
+		ids = append(ids, create(claim))
+		must(r.t, r.cloud.Attach(r.vms[node], ids[i]))
+		r.AddClaim(r.t, claim, r.driver, ids[i])
+	}
+	return ids
+}
+
+func podTemplate(app string) corev1.PodTemplateSpec {
+	return corev1.PodTemplateSpec{
+		ObjectMeta: metav1.ObjectMeta{Labels: map[string]string{"app": app}},
+		Spec:       corev1.PodSpec{Containers: []corev1.Container{{Name: "app", Image: "none"}}},
+	}
+}
+
+// addPods runs pods, with a volume each, that nothing replaces.
+func (r *rig) addPods(app, node string, count int, owners ...metav1.OwnerReference) []volumes.VolumeID {
+	ids := r.addVolumes(app, node, count, r.cloud.AddVolume)
+	for i := range count {
+		template := podTemplate(app)
+		pod := &corev1.Pod{ObjectMeta: template.ObjectMeta, Spec: template.Spec}
+		pod.Name, pod.OwnerReferences, pod.Spec.NodeName = fmt.Sprint(app, "-", i), owners, node
+		pod.Spec.Volumes = []corev1.Volume{{Name: "data", VolumeSource: corev1.VolumeSource{
+			PersistentVolumeClaim: &corev1.PersistentVolumeClaimVolumeSource{ClaimName: "data-" + pod.Name},
+		}}}
+		_, err := r.CoreV1().Pods(kubetest.Namespace).Create(r.t.Context(), pod, metav1.CreateOptions{})
+		must(r.t, err)
+	}
+	r.awaitRunning(app, count, node)
+	return ids
+}
+
+// addStatefulSet runs pods, with a volume each, on what must be the only node so far.
+func (r *rig) addStatefulSet(app, node string, count int, create func(name string) volumes.VolumeID) []volumes.VolumeID {
+	ids, template := r.addVolumes(app, node, count, create), podTemplate(app)
+	_, err := r.AppsV1().StatefulSets(kubetest.Namespace).Create(r.t.Context(), &appsv1.StatefulSet{
+		ObjectMeta: metav1.ObjectMeta{Name: app},
+		Spec: appsv1.StatefulSetSpec{
+			Replicas: new(int32(count)), PodManagementPolicy: appsv1.ParallelPodManagement,
+			Selector: &metav1.LabelSelector{MatchLabels: template.Labels}, Template: template,
+			VolumeClaimTemplates: []corev1.PersistentVolumeClaim{{ObjectMeta: metav1.ObjectMeta{Name: "data"}, Spec: kubetest.ClaimSpec()}},
+		},
+	}, metav1.CreateOptions{})
+	must(r.t, err)
+	r.awaitRunning(app, count, node)
+	return ids
+}
+
+// running counts an app's pods that run on any of the nodes and are not being evicted.
+func (r *rig) running(app string, nodes ...string) int {
+	pods, err := r.CoreV1().Pods(kubetest.Namespace).List(r.t.Context(), metav1.ListOptions{
+		LabelSelector: "app=" + app, FieldSelector: "status.phase=Running",
+	})
+	must(r.t, err)
+	return len(slices.DeleteFunc(pods.Items, func(pod corev1.Pod) bool {
+		return pod.DeletionTimestamp != nil || !slices.Contains(nodes, pod.Spec.NodeName)
+	}))
+}
+
+func (r *rig) awaitRunning(app string, count int, nodes ...string) {
+	r.t.Helper()
+	await(r.t, fmt.Sprint(count, " pods of ", app, " to run on ", nodes), func() bool { return r.running(app, nodes...) == count })
+}
+
+// held counts the volumes that the cloud has on any of the nodes.
+func (r *rig) held(ids []volumes.VolumeID, nodes ...string) (count int) {
+	for _, id := range ids {
+		holders, _ := r.cloud.Holders(id)
+		if slices.ContainsFunc(nodes, func(node string) bool { _, ok := holders[r.vms[node]]; return ok }) {
+			count++
+		}
+	}
+	return count
+}
+
+// stallWrites holds up every attach and detach until resume is called.
+func (r *rig) stallWrites() (resume func()) {
+	stalled, resume := context.WithCancel(r.t.Context())
+	r.cloud.SetFaults(func(request volumestest.Request) volumestest.Fault {
+		if request.Write {
+			<-stalled.Done()
+		}
+		return volumestest.Fault{}
+	})
+	return resume
+}
+
+func (r *rig) askToDrain(node string) {
+	r.PatchNode(r.t, node, fmt.Sprintf(`{"metadata":{"annotations":{%q:"true"}}}`, drainAnnotation))
+}
+
+func conditionOf(node *corev1.Node) corev1.NodeCondition {
+	if i := slices.IndexFunc(node.Status.Conditions, isOurs); i >= 0 {
+		return node.Status.Conditions[i]
+	}
+	return corev1.NodeCondition{}
+}
+
+func (r *rig) awaitReason(node, reason string) corev1.NodeCondition {
+	r.t.Helper()
+	var c corev1.NodeCondition
+	defer func() {
+		if c.Reason != reason {
+			r.t.Logf("last condition: %+v", c)
+		}
+	}()
+	await(r.t, node+" to be "+reason, func() bool { c = conditionOf(r.Node(r.t, node)); return c.Reason == reason })
+	return c
+}
+
+// whenSafe calls check for every version of the Node that says it is safe to delete.
+func (r *rig) whenSafe(node string, check func()) {
+	factory := informers.NewSharedInformerFactory(r, 0)
+	_, err := factory.Core().V1().Nodes().Informer().AddEventHandler(cache.ResourceEventHandlerFuncs{UpdateFunc: func(_, object any) {
+		if seen := object.(*corev1.Node); seen.Name == node && conditionOf(seen).Status == corev1.ConditionTrue {
+			check()
+		}
+	}})
+	must(r.t, err)
+	factory.Start(r.t.Context().Done())
+	r.t.Cleanup(factory.Shutdown)
+	factory.WaitForCacheSync(r.t.Context().Done())
+}
+
+// asOperator returns credentials that have only the permissions in rbac.yaml.
+func (r *rig) asOperator() *rest.Config {
+	text, err := os.ReadFile("rbac.yaml")
+	must(r.t, err)
+	var role rbacv1.ClusterRole
+	must(r.t, yaml.UnmarshalStrict(text, &role))
+	_, err = r.RbacV1().ClusterRoles().Create(r.t.Context(), &role, metav1.CreateOptions{})
+	must(r.t, err)
+	_, err = r.RbacV1().ClusterRoleBindings().Create(r.t.Context(), &rbacv1.ClusterRoleBinding{
+		ObjectMeta: metav1.ObjectMeta{Name: role.Name},
+		RoleRef:    rbacv1.RoleRef{Kind: "ClusterRole", Name: role.Name},
+		Subjects:   []rbacv1.Subject{{Kind: rbacv1.UserKind, Name: operatorName}},
+	}, metav1.CreateOptions{})
+	must(r.t, err)
+	limited := rest.CopyConfig(r.Config)
+	limited.Impersonate.UserName = operatorName
+	return limited
+}
+
+// replica is one operator, in this process.
+type replica struct {
+	client  *volumes.Client
+	elected <-chan struct{}
+	stop    func()
+}
+
+func (r *rig) startOperator(restConfig *rest.Config, args ...string) replica {
+	var c config
+	flags := flag.NewFlagSet(operatorName, flag.ContinueOnError)
+	c.addFlags(flags)
+	must(r.t, flags.Parse(append([]string{"--metrics-address=0", "--leader-elect=false"}, args...)))
+	opts := c.managerOptions()
+	opts.Controller.SkipNameValidation = new(true)
+	mgr, err := manager.New(restConfig, opts)
+	must(r.t, err)
+	ctx, cancel := context.WithCancel(r.t.Context())
+	client := r.newClient(&volumes.Options{ReadOnly: true})
+	var running sync.WaitGroup
+	stop := func() { cancel(); running.Wait() }
+	r.t.Cleanup(stop)
+	must(r.t, addController(ctx, mgr, client, &c))
+	running.Go(func() {
+		if err := mgr.Start(ctx); err != nil && ctx.Err() == nil {
+			r.t.Errorf("the operator stopped: %v", err)
+		}
+	})
+	return replica{client, mgr.Elected(), stop}
+}
+
+func (p replica) isElected() bool {
+	select {
+	case <-p.elected:
+		return true
+	default:
+		return false
+	}
+}

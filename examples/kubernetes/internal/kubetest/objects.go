@@ -1,0 +1,82 @@
+package kubetest
+
+import (
+	"testing"
+
+	corev1 "k8s.io/api/core/v1"
+	storagev1 "k8s.io/api/storage/v1"
+	"k8s.io/apimachinery/pkg/api/resource"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/attachkit/attachkit/volumes"
+)
+
+// Namespace holds the tests' pods and claims.
+const Namespace = "default"
+
+// AddNode registers a Node as its kubelet would.
+func (c *Cluster) AddNode(t *testing.T, name string, id volumes.NodeID, ready corev1.ConditionStatus) {
+	t.Helper()
+	_, err := c.CoreV1().Nodes().Create(t.Context(), &corev1.Node{
+		ObjectMeta: metav1.ObjectMeta{
+			Name: name, Annotations: map[string]string{"volumes.kubernetes.io/controller-managed-attach-detach": "true"},
+		},
+		Spec:   corev1.NodeSpec{ProviderID: string(id)},
+		Status: corev1.NodeStatus{Conditions: []corev1.NodeCondition{{Type: corev1.NodeReady, Status: ready}}},
+	}, metav1.CreateOptions{})
+	Must(t, err)
+}
+
+// PatchNode applies a JSON merge patch.
+func (c *Cluster) PatchNode(t *testing.T, name, patch string) {
+	t.Helper()
+	_, err := c.CoreV1().Nodes().Patch(t.Context(), name, types.MergePatchType, []byte(patch), metav1.PatchOptions{})
+	Must(t, err)
+}
+
+// Node returns a Node as it is now, and fails the test if there is none.
+func (c *Cluster) Node(t *testing.T, name string) *corev1.Node {
+	t.Helper()
+	node, err := c.CoreV1().Nodes().Get(t.Context(), name, metav1.GetOptions{})
+	Must(t, err)
+	return node
+}
+
+// AddCSINode registers a node with a CSI driver.
+func (c *Cluster) AddCSINode(t *testing.T, name, driver string, id volumes.NodeID) {
+	t.Helper()
+	_, err := c.StorageV1().CSINodes().Create(t.Context(), &storagev1.CSINode{
+		ObjectMeta: metav1.ObjectMeta{Name: name},
+		Spec:       storagev1.CSINodeSpec{Drivers: []storagev1.CSINodeDriver{{Name: driver, NodeID: string(id)}}},
+	}, metav1.CreateOptions{})
+	Must(t, err)
+}
+
+// ClaimSpec is the spec of every claim.
+func ClaimSpec() corev1.PersistentVolumeClaimSpec {
+	return corev1.PersistentVolumeClaimSpec{
+		AccessModes:      []corev1.PersistentVolumeAccessMode{corev1.ReadWriteOnce},
+		Resources:        corev1.VolumeResourceRequirements{Requests: corev1.ResourceList{corev1.ResourceStorage: resource.MustParse("1Gi")}},
+		StorageClassName: new(""),
+	}
+}
+
+// AddClaim creates a PersistentVolume and a claim for it, both with one name.
+func (c *Cluster) AddClaim(t *testing.T, name, driver string, id volumes.VolumeID) {
+	t.Helper()
+	claim := &corev1.PersistentVolumeClaim{ObjectMeta: metav1.ObjectMeta{Name: name}, Spec: ClaimSpec()}
+	claim.Spec.VolumeName = name
+	_, err := c.CoreV1().PersistentVolumes().Create(t.Context(), &corev1.PersistentVolume{
+		ObjectMeta: metav1.ObjectMeta{Name: name},
+		Spec: corev1.PersistentVolumeSpec{
+			AccessModes: claim.Spec.AccessModes, Capacity: claim.Spec.Resources.Requests,
+			PersistentVolumeSource: corev1.PersistentVolumeSource{
+				CSI: &corev1.CSIPersistentVolumeSource{Driver: driver, VolumeHandle: string(id)},
+			},
+		},
+	}, metav1.CreateOptions{})
+	Must(t, err)
+	_, err = c.CoreV1().PersistentVolumeClaims(Namespace).Create(t.Context(), claim, metav1.CreateOptions{})
+	Must(t, err)
+}
