@@ -16,7 +16,6 @@ const heartbeatInterval = 10 * time.Second
 var (
 	errNotShown = errors.New("the cloud accepted the change and does not show it")
 	errDeferred = backoff.Mark(errors.New("the driver did not get to this change"), backoff.Conflict)
-	errTimedOut = backoff.Mark(errors.New("the operation timed out"), backoff.Transient)
 )
 
 func (w *writer) startBatch(slot *lanes.Batch[*operation]) {
@@ -57,7 +56,8 @@ func (w *writer) runBatch(ctx context.Context, b *Batch) {
 	defer w.unlock()
 	for _, c := range b.openLocked() {
 		if timedOut {
-			w.finish(c.op, c.op.outcome(errTimedOut))
+			why, _, _ := c.op.waitingFor()
+			w.finish(c.op, c.op.outcome(classified(errors.New(why+": the operation timed out"))))
 		} else {
 			w.fail(c, c.leftOpenBy(err))
 		}

@@ -2,6 +2,7 @@ package volumes
 
 import (
 	"context"
+	"errors"
 	"time"
 
 	"github.com/attachkit/attachkit/internal/lanes"
@@ -122,9 +123,11 @@ func (c *Change) Observe(view NodeView) bool {
 }
 
 // Fail closes the change with an error, which must match [ErrUnconfirmed] if a
-// write may yet take effect. The client tries again, in a later batch, if the
-// class is Transient, Throttled or Conflict and the error matches no sentinel
-// but that one.
+// write may yet take effect. Fail sees to that itself when, after a write, the
+// error is a context's or came from the gate.
+//
+// The client tries again, in a later batch, if the class is Transient, Throttled
+// or Conflict and the error matches no sentinel but ErrUnconfirmed.
 func (c *Change) Fail(err error) {
 	if err == nil {
 		err = NewError(nil, "the driver failed a change without an error", nil)
@@ -132,6 +135,12 @@ func (c *Change) Fail(err error) {
 	w := c.batch.writer
 	w.mu.Lock()
 	defer w.unlock()
+	// A poll that failed says nothing about the write.
+	_, fromCall := errors.AsType[*callError](err)
+	interrupted := errors.Is(err, context.Canceled) || errors.Is(err, context.DeadlineExceeded)
+	if c.sent && (fromCall || interrupted) && !isVerdict(err) {
+		err = unconfirmed(err)
+	}
 	w.fail(c, err)
 }
 

@@ -3,6 +3,7 @@ package volumes_test
 import (
 	"bytes"
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -30,6 +31,23 @@ func TestNewRefusesNonsense(t *testing.T) {
 	}
 	if _, err := volumes.New(nil, nil); err == nil {
 		t.Error("a nil driver was accepted")
+	}
+}
+
+func TestStatesAreWordsInJSON(t *testing.T) {
+	var states struct {
+		Node   volumes.NodeState
+		Volume volumes.State
+	}
+	const text = `{"Node":"stopped","Volume":"detaching"}`
+	if err := json.Unmarshal([]byte(text), &states); err != nil || states.Node != volumes.NodeStopped || states.Volume != volumes.Detaching {
+		t.Errorf("got %+v, %v", states, err)
+	}
+	if again, err := json.Marshal(states); err != nil || string(again) != text {
+		t.Errorf("got %s, %v", again, err)
+	}
+	if err := json.Unmarshal([]byte(`{"Volume":"gone"}`), &states); err == nil {
+		t.Error("a node's state was taken for a volume's")
 	}
 }
 

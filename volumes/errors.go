@@ -30,7 +30,7 @@ var (
 	// boot disk. Permanent.
 	ErrUnsupported = sentinel("not supported", backoff.Permanent)
 	// ErrUnconfirmed is a write that was sent and may or may not take effect.
-	// Repeating the call is safe. Transient.
+	// Repeating the call is safe. Transient, unless its cause calls for another.
 	ErrUnconfirmed = sentinel("outcome not confirmed", backoff.Transient)
 	// ErrReadOnly is a write through a client in read-only mode. Permanent.
 	ErrReadOnly = sentinel("client is read-only", backoff.Permanent)

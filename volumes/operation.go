@@ -77,7 +77,8 @@ func (op *operation) mustFollow(earlier *operation) bool {
 	if earlier.place.Key == "" {
 		return true
 	}
-	sameNode := op.place.Key == earlier.place.Key
+	// One key can be located in two places, if the node comes or goes in between.
+	sameNode := op.node == earlier.node || op.place.Key == earlier.place.Key
 	this, that := op.intent, earlier.intent
 	if earlier.phase == lingering {
 		// Wait only if the late effect would undo op, or put the volume on two nodes.

@@ -2,6 +2,7 @@ package volumes_test
 
 import (
 	"context"
+	"errors"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -133,6 +134,33 @@ func TestAliasIsLocatedAgainForEachWrite(t *testing.T) {
 		r.must(r.Attach(recreated, volume))
 		r.must(r.detach(r.ctx, "name", volume))
 		want(r, "attached", r.holds(recreated, volume), false)
+	})
+}
+
+func TestWritesToOneNameKeepTheirOrderAndFollowItWhenItMoves(t *testing.T) {
+	run(t, func(r *rig) {
+		node, volume := r.AddNode("new"), r.AddVolume("volume")
+		r.driver.locate = func(context.Context, volumes.NodeKey) (volumes.Location, error) {
+			if r.elapsed() == 0 {
+				return volumes.Location{Key: "old"}, nil
+			}
+			return volumes.Location{Key: "new"}, nil
+		}
+		r.driver.apply = func(ctx context.Context, g *volumes.Gate, b *volumes.Batch) error {
+			if b.Node() == "old" {
+				time.Sleep(time.Second)
+				return backoff.Mark(errors.New("another VM has taken the name"), backoff.Conflict)
+			}
+			return r.driver.Driver.Apply(ctx, g, b)
+		}
+		r.background(func() error {
+			_, err := r.client.AttachOne(r.ctx, volumes.AttachRequest{Node: "name", Volume: volume, Shared: true})
+			return err
+		})
+		time.Sleep(time.Millisecond)
+		r.must(r.detach(r.ctx, "name", volume))
+		r.tasks.Wait()
+		want(r, "attached", r.holds(node, volume), false)
 	})
 }
 

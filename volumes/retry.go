@@ -83,9 +83,13 @@ func (w *writer) resume(g *retryGroup) {
 	defer w.unlock()
 	delete(w.retries, g)
 	for _, op := range g.ops {
-		if op.phase == backingOff {
-			w.admit(op)
+		if op.phase != backingOff {
+			continue
 		}
+		if !op.committed { // The attempt may have failed because the node has moved.
+			op.place, op.node.place = Location{}, Location{}
+		}
+		w.admit(op)
 	}
 }
 

@@ -2,6 +2,8 @@ package volumes
 
 import (
 	"context"
+	"fmt"
+	"slices"
 	"strconv"
 	"time"
 )
@@ -108,10 +110,16 @@ const (
 	NodeGone
 )
 
+var nodeStateNames = []string{"unknown", "running", "changing", "stopped", "gone"}
+
 // String returns the state in lower case, without the "Node" prefix.
-func (s NodeState) String() string {
-	return enumName(int(s), "unknown", "running", "changing", "stopped", "gone")
-}
+func (s NodeState) String() string { return enumName(s, nodeStateNames) }
+
+// MarshalText returns String.
+func (s NodeState) MarshalText() ([]byte, error) { return []byte(s.String()), nil }
+
+// UnmarshalText is the inverse of MarshalText.
+func (s *NodeState) UnmarshalText(text []byte) error { return parseEnum(s, nodeStateNames, text) }
 
 // State is where a volume stands with respect to one node.
 type State int
@@ -129,10 +137,16 @@ const (
 	Detached
 )
 
+var stateNames = []string{"unknown", "attaching", "attached", "detaching", "detached"}
+
 // String returns the state in lower case.
-func (s State) String() string {
-	return enumName(int(s), "unknown", "attaching", "attached", "detaching", "detached")
-}
+func (s State) String() string { return enumName(s, stateNames) }
+
+// MarshalText returns String.
+func (s State) MarshalText() ([]byte, error) { return []byte(s.String()), nil }
+
+// UnmarshalText is the inverse of MarshalText.
+func (s *State) UnmarshalText(text []byte) error { return parseEnum(s, stateNames, text) }
 
 // Action is the direction of a write.
 type Action string
@@ -168,9 +182,18 @@ type Instance struct {
 	Region, Zone, Type string
 }
 
-func enumName(value int, names ...string) string {
-	if value < 0 || value >= len(names) {
-		return strconv.Itoa(value)
+func enumName[Enum ~int](value Enum, names []string) string {
+	if value < 0 || int(value) >= len(names) {
+		return strconv.Itoa(int(value))
 	}
 	return names[value]
+}
+
+func parseEnum[Enum ~int](value *Enum, names []string, text []byte) error {
+	i := slices.Index(names, string(text))
+	if i < 0 {
+		return fmt.Errorf("volumes: state %q is not one of %v", text, names)
+	}
+	*value = Enum(i)
+	return nil
 }

@@ -24,7 +24,8 @@ type WaitOptions struct {
 // WaitDetached blocks until the cloud shows the volumes off their nodes; with a
 // query's AllVolumes, until the node has no data disk. It only reads: once at
 // the start, and then in one poll shared by all waiters. Failed reads are waited
-// out, and a query's MaxAge is ignored. opts may be nil.
+// out, and a query's MaxAge is ignored. A query with neither Volumes nor
+// AllVolumes waits for nothing. opts may be nil.
 //
 // The report is the last one read, and the error is its Err. If ctx ends first,
 // each volume that is left has an error that says why and wraps ctx's, so that a

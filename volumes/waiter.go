@@ -129,10 +129,15 @@ func (w *writer) releaseCancelled(op *operation) {
 	}
 }
 
-// interruptedBy says what the operation was waiting for when a caller's context
-// ended with ctxErr.
+// interruptedBy is the error of a caller whose context ended with ctxErr.
 func (op *operation) interruptedBy(ctxErr error) error {
-	why, class, cause := "not sent yet", backoff.Transient, error(nil)
+	why, class, cause := op.waitingFor()
+	return backoff.Mark(&textError{why + ": " + ctxErr.Error(), nonNil(ctxErr, cause)}, class)
+}
+
+// waitingFor says why the operation is not over.
+func (op *operation) waitingFor() (why string, class backoff.Class, cause error) {
+	why, class = "not sent yet", backoff.Transient
 	switch {
 	case op.phase == running && (op.change.sent || op.note != ""):
 		why, class = "still "+op.intent.Action.transition().String(), backoff.Conflict
@@ -144,5 +149,5 @@ func (op *operation) interruptedBy(ctxErr error) error {
 	case op.phase == ordering:
 		why, class = "waiting for an earlier operation on the volume", backoff.Conflict
 	}
-	return backoff.Mark(&textError{why + ": " + ctxErr.Error(), nonNil(ctxErr, cause)}, class)
+	return why, class, cause
 }

@@ -287,8 +287,23 @@ func TestOperationThatNeverEndsTimesOut(t *testing.T) {
 		r.connect(&volumes.Options{OperationTimeout: time.Minute})
 		query := r.fill("node", 1)
 		r.must(r.SetBusy(query.Volumes[0], true))
-		r.wantErr(r.detach(r.ctx, query.Node, query.Volumes[0]), backoff.Transient, volumes.ErrUnconfirmed)
+		err := r.detach(r.ctx, query.Node, query.Volumes[0])
+		r.wantErr(err, backoff.Transient, volumes.ErrUnconfirmed)
+		want(r, "text", err.Error(), "outcome not confirmed: still detaching: the operation timed out")
 		want(r, "time", r.elapsed(), time.Minute)
+	})
+}
+
+func TestFailedPollIsUnconfirmedWhateverTheDriverSays(t *testing.T) {
+	run(t, func(r *rig) {
+		r.driver.apply = func(ctx context.Context, g *volumes.Gate, b *volumes.Batch) error {
+			r.must(g.Write(ctx, volumes.Call{Op: "Write"}, b.Open(), func(context.Context, []*volumes.Change) error { return nil }))
+			b.Open()[0].Fail(g.Poll(ctx, volumes.Call{Op: "Poll"}, func(context.Context) error {
+				return backoff.Mark(errors.New("forbidden"), backoff.Blocked)
+			}))
+			return nil
+		}
+		r.wantErr(r.attach(r.ctx, r.AddNode("node"), r.AddVolume("volume")), backoff.Blocked, volumes.ErrUnconfirmed)
 	})
 }
 

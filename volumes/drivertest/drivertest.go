@@ -22,7 +22,8 @@ import (
 type Harness struct {
 	_ struct{}
 	// New returns an empty cloud for one test. Its nodes must take 8 data disks,
-	// and be in its drivers' scope. The suite closes it.
+	// and be in its drivers' scope. To have paging checked, give it pages of two.
+	// The suite closes it.
 	New func(t *testing.T, timing Timing) volumestest.Simulator
 
 	// NodeSpellings and VolumeSpellings return other ways to write an ID. Either
@@ -39,8 +40,8 @@ type Harness struct {
 	// NoFaults is for a simulator whose SetFaults and Traffic do nothing. The
 	// tests and checks that need them are skipped.
 	NoFaults bool
-	// Skip gives the reason for each test, by name, that the simulator cannot
-	// express.
+	// Skip gives the reason for each test, by its subtest's name, that the
+	// simulator cannot express.
 	Skip map[string]string
 }
 
@@ -94,6 +95,8 @@ var suite = []struct {
 	{"RestartDuringDetach", needsTime, testRestartDuringDetach},
 	{"Shutdown", needsTime, testShutdown},
 	{"FailedReads", needsFaults, testFailedReads},
+	{"OneFailedRequest", needsFaults, testOneFailedRequest},
+	{"FailedPolls", needsFaults, testFailedPolls},
 	{"RefusedWrite", needsFaults, testRefusedWrite},
 	{"LostReply", needsFaults, testLostReply},
 	{"LateWrite", needsFaults, testLateWrite},

@@ -3,6 +3,7 @@ package drivertest
 import (
 	"errors"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/attachkit/attachkit/backoff"
@@ -55,6 +56,65 @@ func testFailedReads(r *rig) {
 		r.wantIn(r.verify(ask(node, volume)), node, volume, volumes.Attached)
 	}
 	r.wantAllCallsGated(before.Calls)
+}
+
+// testOneFailedRequest fails each request of a verify and of a listing in turn,
+// which covers every page and every lookup.
+func testOneFailedRequest(r *rig) {
+	var queries []volumes.Query
+	for range 5 {
+		node := r.node()
+		queries = append(queries, ask(node, r.attached(node)))
+	}
+	reads := map[string]func() (volumes.Report, error){
+		"Verify": func() (volumes.Report, error) { return r.client.Verify(r.ctx, queries) },
+		"List":   func() (volumes.Report, error) { return r.client.List(r.ctx, nil) },
+	}
+	for name, read := range reads {
+		for failing := int64(1); ; failing++ {
+			r.restart()
+			var requests atomic.Int64
+			r.cloud.SetFaults(func(volumestest.Request) volumestest.Fault {
+				if requests.Add(1) == failing {
+					return volumestest.Fault{Kind: volumestest.Deny}
+				}
+				return volumestest.Fault{}
+			})
+			report, err := read()
+			r.cloud.SetFaults(nil)
+			for _, query := range queries {
+				_, listed := report.Nodes[query.Node]
+				got := report.Volume(query.Node, query.Volumes[0])
+				admitted := got.Err != nil || report.Nodes[query.Node].Err != nil || !listed && err != nil
+				if got.State != volumes.Attached && (got.State != volumes.Unknown || !admitted) {
+					r.Errorf("%s with request %d refused: an attached volume is %v, with error %v", name, failing, got.State, err)
+				}
+			}
+			if requests.Load() < failing {
+				break
+			}
+		}
+	}
+}
+
+// testFailedPolls refuses every read once a write has been accepted.
+func testFailedPolls(r *rig) {
+	node, volume := r.node(), r.volume()
+	var written atomic.Bool
+	r.cloud.SetFaults(func(request volumestest.Request) volumestest.Fault {
+		if request.Write {
+			written.Store(true)
+		} else if written.Load() {
+			return volumestest.Fault{Kind: volumestest.Deny}
+		}
+		return volumestest.Fault{}
+	})
+	_, err := r.attach(r.within(time.Minute), node, volume)
+	r.wantErr(err, volumes.ErrUnconfirmed)
+
+	r.cloud.SetFaults(nil)
+	result, _ := r.attach(r.ctx, node, volume)
+	r.wantState(result, node, volume, volumes.Attached)
 }
 
 func testRefusedWrite(r *rig) {

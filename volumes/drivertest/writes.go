@@ -227,6 +227,11 @@ func testOptions(r *rig) {
 	if !refused(forced) {
 		r.wantState(result, other, exclusive, volumes.Detached)
 	}
+
+	taken := r.attached(other)
+	if !refused(attach(volumes.AttachRequest{Node: node, Volume: taken, Force: true})) {
+		r.wantState(result, node, taken, volumes.Attached)
+	}
 }
 
 func testMove(r *rig) {
