@@ -287,6 +287,7 @@ func TestResultsAreTrueUnderStaleReadsAndFaults(t *testing.T) {
 	for seed := range uint64(4) {
 		opts := ebssim.Options{Outcome: ebssim.UniformOutcome(seed, time.Second, 4*time.Second), KeepDetached: time.Duration(seed) * time.Second}
 		simulate(t, opts, func(r *rig) {
+			r.ctx = r.within(15 * time.Minute)
 			nodes := []volumes.NodeID{r.node(), r.node()}
 			ids := []volumes.VolumeID{r.volume(), r.volume(), r.multiAttachVolume()}
 			time.Sleep(time.Minute)
