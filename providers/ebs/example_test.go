@@ -73,7 +73,7 @@ func ExampleAttachOptions() {
 	ctx := context.Background()
 	cloud := ebstest.New(nil)
 	defer cloud.Close()
-	node, volume := cloud.AddNode("worker-1"), cloud.AddMultiAttachVolume("quorum")
+	node, volume := cloud.AddNode("worker-1"), cloud.AddSharedVolume("quorum")
 	driver, err := cloud.Driver(&ebs.Options{PollInterval: 10 * time.Millisecond})
 	if err != nil {
 		log.Fatal(err)

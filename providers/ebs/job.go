@@ -20,8 +20,8 @@ const (
 // 4 s. The gaps shrink as the end grows likelier, which gives the least delay
 // for three polls on average.
 var usualPolls = []time.Duration{
-	1750 * time.Millisecond, 2400 * time.Millisecond, 2950 * time.Millisecond,
-	3400 * time.Millisecond, 3750 * time.Millisecond, 4050 * time.Millisecond,
+	1770 * time.Millisecond, 2410 * time.Millisecond, 2950 * time.Millisecond, 3390 * time.Millisecond,
+	3730 * time.Millisecond, 3970 * time.Millisecond, 4050 * time.Millisecond,
 }
 
 // nextPoll returns the age at which to poll a write that was last polled at age.

@@ -96,14 +96,14 @@ func TestTargetLoneWrite(t *testing.T) {
 		}
 		for n := range runs {
 			r.cloud.Configure(func(o *ebssim.Options) {
-				o.OperationTime = time.Second + 3*time.Second*time.Duration(2*n+1)/(2*runs)
+				o.OperationTime = 1030*time.Millisecond + 3*time.Second*time.Duration(2*n+1)/(2*runs)
 			})
 			node, volume := r.node(), r.volume()
 			measure(volumes.ActionAttach, func() { r.mustAttach(node, volume) })
 			measure(volumes.ActionDetach, func() { r.mustDetach(node, volume) })
 		}
 		for _, action := range []volumes.Action{volumes.ActionAttach, volumes.ActionDetach} {
-			r.Logf("%s: %v and %.2f describes, for operations of 2.5s", action, took[action]/runs, float64(describes[action])/runs)
+			r.Logf("%s: %v and %.2f describes, for operations of 2.53s", action, took[action]/runs, float64(describes[action])/runs)
 			if took[action]/runs > 3100*time.Millisecond || describes[action] > 5*runs {
 				r.Error("want at most 3.1s and 5")
 			}

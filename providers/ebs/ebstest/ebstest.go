@@ -65,7 +65,7 @@ func (c *Cloud) ServeHTTP(w http.ResponseWriter, r *http.Request) { c.sim.ServeH
 func (c *Cloud) Client(optFns ...func(*ec2.Options)) *ec2.Client { return c.sim.Client(optFns...) }
 
 // Driver returns a driver on [Cloud.Client]. By default a driver first polls a
-// write after 1.75 s, so a test in real time should set a short PollInterval.
+// write after 1.8 s, so a test in real time should set a short PollInterval.
 func (c *Cloud) Driver(opts *ebs.Options) (*ebs.Driver, error) { return ebs.New(c.Client(), opts) }
 
 // NewDriver returns a driver with default options.
@@ -80,8 +80,8 @@ func (c *Cloud) AddNode(name string) volumes.NodeID {
 // AddVolume creates an available gp3 volume in us-east-1a.
 func (c *Cloud) AddVolume(name string) volumes.VolumeID { return c.sim.AddVolume(name) }
 
-// AddMultiAttachVolume creates an io2 volume that several nodes can hold.
-func (c *Cloud) AddMultiAttachVolume(name string) volumes.VolumeID {
+// AddSharedVolume creates an io2 Multi-Attach volume that several nodes can hold.
+func (c *Cloud) AddSharedVolume(name string) volumes.VolumeID {
 	return c.sim.AddVolumeSpec(ebssim.VolumeSpec{Name: name, MultiAttach: true})
 }
 
