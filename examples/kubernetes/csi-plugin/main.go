@@ -30,18 +30,16 @@ import (
 const shutdownTimeout = 20 * time.Second
 
 type config struct {
-	cloud           cloud.Config
-	address, name   string
-	publishReadOnly bool
-	watch           bool
-	kubeconfig      string
+	cloud         cloud.Config
+	address, name string
+	watch         bool
+	kubeconfig    string
 }
 
 func (c *config) addFlags(flags *flag.FlagSet) {
 	c.cloud.AddFlags(flags)
 	flags.StringVar(&c.address, "csi-address", "/run/csi/socket", "`path` of the unix socket to serve")
 	flags.StringVar(&c.name, "driver-name", "", "the CSI driver's `name` (default the cloud's usual one, to pair with its node plugin)")
-	flags.BoolVar(&c.publishReadOnly, "publish-readonly", false, "advertise PUBLISH_READONLY; only for a cloud that can attach read-only")
 	flags.BoolVar(&c.watch, "watch-attachments", false, "read the cluster's VolumeAttachments, so that ListVolumes is complete after a restart")
 	flags.StringVar(&c.kubeconfig, "kubeconfig", "", "the cluster's `file`, for --watch-attachments (default the pod's service account)")
 }
@@ -105,7 +103,7 @@ func run(ctx context.Context, c *config, log *slog.Logger) error {
 // newPlugin adds what the flags ask for to opts.
 func newPlugin(ctx context.Context, c *config, client *volumes.Client, opts csicontroller.Options) (*plugin, error) {
 	p := &plugin{name: cmp.Or(c.name, kube.CSIDrivers(client.Provider())[0])}
-	if c.publishReadOnly {
+	if client.Provider() == "gcepd" { // The one cloud that attaches read-only.
 		opts.Capabilities = append(opts.Capabilities, csi.ControllerServiceCapability_RPC_PUBLISH_READONLY)
 	}
 	if c.kubeconfig != "" && !c.watch {

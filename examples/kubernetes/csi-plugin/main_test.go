@@ -69,6 +69,10 @@ func TestServesUntilStopped(t *testing.T) {
 			}
 
 			controller := csi.NewControllerClient(conn)
+			capabilities, err := controller.ControllerGetCapabilities(ctx, &csi.ControllerGetCapabilitiesRequest{})
+			if must(t, err); strings.Contains(capabilities.String(), "PUBLISH_READONLY") != (provider == "gcepd") {
+				t.Errorf("the capabilities are %v", capabilities)
+			}
 			list := func() []*csi.ListVolumesResponse_Entry {
 				response, err := controller.ListVolumes(ctx, &csi.ListVolumesRequest{})
 				must(t, err)

@@ -100,10 +100,14 @@ func runSanity(t *testing.T, newCloud func() (*fixture, volumes.Driver, error)) 
 	must(t, err)
 	defer func() { must(t, client.Shutdown(t.Context())) }()
 
-	// One spec runs only with PUBLISH_READONLY. It asks for a writable attachment
-	// to become read-only, which every cloud must refuse in the same way.
+	// One spec runs only with PUBLISH_READONLY, which the plugin advertises on GCE
+	// alone. It asks for a writable attachment to become read-only, and every cloud
+	// must refuse that in the same way.
 	f.created = map[string]*csi.Volume{}
-	f.plugin, err = newPlugin(t.Context(), &config{publishReadOnly: true}, client, csicontroller.Options{Volumes: f.inventory})
+	f.plugin, err = newPlugin(t.Context(), &config{}, client, csicontroller.Options{
+		Capabilities: []csi.ControllerServiceCapability_RPC_Type{csi.ControllerServiceCapability_RPC_PUBLISH_READONLY},
+		Volumes:      f.inventory,
+	})
 	must(t, err)
 	server := grpc.NewServer()
 	defer server.Stop()
