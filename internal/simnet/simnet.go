@@ -13,6 +13,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/attachkit/attachkit/backoff"
 	"github.com/attachkit/attachkit/volumes/volumestest"
 )
 
@@ -109,20 +110,20 @@ func (f *Front) exchange(r *http.Request) (*httptest.ResponseRecorder, error) {
 	if err != nil {
 		return nil, err
 	}
-	if err := Sleep(ctx, f.oneWay); err != nil {
+	if err := backoff.Sleep(ctx, f.oneWay); err != nil {
 		return nil, err
 	}
 	fault := f.arrive(f.backend.Inspect(inbound(ctx, r, body), body), len(body))
 	if fault.Kind == volumestest.ServeLate {
 		late := inbound(f.closed, r, body)
 		f.late.Go(func() {
-			if Sleep(f.closed, fault.Delay) == nil {
+			if backoff.Sleep(f.closed, fault.Delay) == nil {
 				f.backend.ServeHTTP(httptest.NewRecorder(), late)
 			}
 		})
 		return nil, errBroken
 	}
-	if err := Sleep(ctx, fault.Delay); err != nil {
+	if err := backoff.Sleep(ctx, fault.Delay); err != nil {
 		return nil, err
 	}
 
@@ -137,7 +138,7 @@ func (f *Front) exchange(r *http.Request) (*httptest.ResponseRecorder, error) {
 	f.traffic.ResponseBytes += int64(reply.Body.Len())
 	f.mu.Unlock()
 
-	if err := Sleep(ctx, f.oneWay); err != nil {
+	if err := backoff.Sleep(ctx, f.oneWay); err != nil {
 		return nil, err
 	}
 	if fault.Kind == volumestest.LoseReply {
@@ -185,19 +186,4 @@ func inbound(ctx context.Context, r *http.Request, body []byte) *http.Request {
 		in.Host = r.URL.Host
 	}
 	return in
-}
-
-// Sleep waits for d, or returns ctx's error if that ends first.
-func Sleep(ctx context.Context, d time.Duration) error {
-	if d <= 0 {
-		return ctx.Err()
-	}
-	timer := time.NewTimer(d)
-	defer timer.Stop()
-	select {
-	case <-timer.C:
-		return nil
-	case <-ctx.Done():
-		return ctx.Err()
-	}
 }

@@ -73,7 +73,7 @@ func TestE2EPodsMoveBetweenScaleSetVMsBeforeTheOldOneIsDeleted(t *testing.T) {
 	r := newRig(t, cloud)
 	r.addNode("old")
 	// Azure would let two VMs hold these disks, so it is not what keeps them apart.
-	ids := r.addStatefulSet("db", "old", count, func(name string) volumes.VolumeID { return cloud.AddSharedVolume(name, 2) })
+	ids := r.addStatefulSet("db", "old", count, cloud.AddSharedVolume)
 	r.addNode("new-1")
 	r.addNode("new-2")
 

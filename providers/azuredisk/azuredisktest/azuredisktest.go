@@ -105,7 +105,7 @@ func (c *Cloud) AddScaleSetNode(scaleSet string) volumes.NodeID {
 	return c.sim.AddVM(azuresim.VMSpec{Kind: azuresim.Uniform, ScaleSet: scaleSet})
 }
 
-// AddSharedVolume creates a disk that up to maxShares VMs can hold at once.
-func (c *Cloud) AddSharedVolume(name string, maxShares int) volumes.VolumeID {
-	return c.sim.AddDisk(azuresim.DiskSpec{Name: name, MaxShares: maxShares})
+// AddSharedVolume creates a disk that up to ten VMs can hold at once.
+func (c *Cloud) AddSharedVolume(name string) volumes.VolumeID {
+	return c.sim.AddDisk(azuresim.DiskSpec{Name: name, MaxShares: 10})
 }

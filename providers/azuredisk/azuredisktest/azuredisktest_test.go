@@ -25,7 +25,7 @@ func Example() {
 	ctx := context.Background()
 	cloud := azuredisktest.New(&azuredisktest.Options{Kind: azuredisktest.Flexible, NodeNames: true})
 	defer cloud.Close()
-	a, b, disk := cloud.AddNode("a"), cloud.AddNode("b"), cloud.AddSharedVolume("quorum", 2)
+	a, b, disk := cloud.AddNode("a"), cloud.AddNode("b"), cloud.AddSharedVolume("quorum")
 
 	driver, err := cloud.Driver(nil)
 	if err != nil {

@@ -37,11 +37,14 @@ type Options struct {
 	AttachmentLimit int
 }
 
-// Cloud is one region of one account. Its methods are safe for concurrent use.
-// Those of [volumestest.Simulator] are documented there.
-type Cloud struct{ sim *ebssim.Cloud }
+// Cloud is one region of one account. It has every method of
+// [volumestest.Simulator], and is safe for concurrent use.
+type Cloud struct {
+	simulator
+	sim *ebssim.Cloud
+}
 
-var _ volumestest.Simulator = (*Cloud)(nil)
+type simulator = volumestest.Simulator
 
 // New returns an empty cloud. It panics if an option is negative.
 func New(opts *Options) *Cloud {
@@ -51,10 +54,11 @@ func New(opts *Options) *Cloud {
 	if min(opts.RoundTrip, opts.OperationTime, opts.ReadLag) < 0 || min(opts.PageSize, opts.AttachmentLimit) < 0 {
 		panic(fmt.Sprintf("ebstest: an option is negative: %+v", *opts))
 	}
-	return &Cloud{ebssim.New(ebssim.Options{
+	sim := ebssim.New(ebssim.Options{
 		RoundTrip: opts.RoundTrip, OperationTime: opts.OperationTime, Lag: ebssim.RandomLag(1, 1.0/3, opts.ReadLag),
 		PageSize: opts.PageSize, AttachmentLimit: opts.AttachmentLimit,
-	})}
+	})
+	return &Cloud{sim, sim}
 }
 
 // ServeHTTP serves the EC2 API. Signatures are not checked.
@@ -67,9 +71,6 @@ func (c *Cloud) Client(optFns ...func(*ec2.Options)) *ec2.Client { return c.sim.
 // Driver returns a driver on [Cloud.Client]. By default a driver first polls a
 // write after 1.8 s, so a test in real time should set a short PollInterval.
 func (c *Cloud) Driver(opts *ebs.Options) (*ebs.Driver, error) { return ebs.New(c.Client(), opts) }
-
-// NewDriver returns a driver with default options.
-func (c *Cloud) NewDriver() (volumes.Driver, error) { return c.sim.NewDriver() }
 
 // AddNode creates a running instance in us-east-1a, with a root volume and the
 // tag Name.
@@ -92,35 +93,5 @@ func (c *Cloud) RootVolume(node volumes.NodeID) volumes.VolumeID { return c.sim.
 // on, a detach that is not forced turns "busy" and does not end.
 func (c *Cloud) SetBusy(volume volumes.VolumeID, busy bool) error { return c.sim.SetBusy(volume, busy) }
 
-// StopNode stops an instance. It keeps its volumes.
-func (c *Cloud) StopNode(node volumes.NodeID) error { return c.sim.StopNode(node) }
-
-// DeleteNode terminates an instance and drops it from every answer.
-func (c *Cloud) DeleteNode(node volumes.NodeID) error { return c.sim.DeleteNode(node) }
-
-// DeleteVolume removes a volume, first taking it off any node.
-func (c *Cloud) DeleteVolume(volume volumes.VolumeID) error { return c.sim.DeleteVolume(volume) }
-
-// Attach attaches a volume as another writer would.
-func (c *Cloud) Attach(node volumes.NodeID, volume volumes.VolumeID) error {
-	return c.sim.Attach(node, volume)
-}
-
-// Detach detaches a volume as another writer would.
-func (c *Cloud) Detach(node volumes.NodeID, volume volumes.VolumeID) error {
-	return c.sim.Detach(node, volume)
-}
-
-// Holders returns the nodes that have the volume, each with its device name.
-func (c *Cloud) Holders(volume volumes.VolumeID) (map[volumes.NodeID]string, bool) {
-	return c.sim.Holders(volume)
-}
-
 // SetFaults installs the function that picks each request's fault.
 func (c *Cloud) SetFaults(pick func(volumestest.Request) volumestest.Fault) { c.sim.SetFaults(pick) }
-
-// Traffic counts the requests received so far.
-func (c *Cloud) Traffic() volumestest.Traffic { return c.sim.Traffic() }
-
-// Close drops the requests that are still due to be served late.
-func (c *Cloud) Close() { c.sim.Close() }

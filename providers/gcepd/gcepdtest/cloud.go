@@ -71,14 +71,15 @@ type Disk struct {
 	MultiWriter bool
 }
 
-// Cloud is a simulated Compute Engine, safe for concurrent use. Create it inside
-// the synctest bubble that uses it, if there is one.
-type Cloud struct{ sim *gcesim.Cloud }
+// Cloud is a simulated Compute Engine, safe for concurrent use. It has every
+// method of [volumestest.Simulator]. Create it inside the synctest bubble that
+// uses it, if there is one.
+type Cloud struct {
+	simulator
+	sim *gcesim.Cloud
+}
 
-var (
-	_ volumestest.Simulator = (*Cloud)(nil)
-	_ http.Handler          = (*Cloud)(nil)
-)
+type simulator = volumestest.Simulator
 
 // New returns a cloud with no nodes or disks. opts may be nil.
 func New(opts *Options) *Cloud {
@@ -94,7 +95,8 @@ func New(opts *Options) *Cloud {
 	if opts.EarlyWait {
 		simOpts.WaitHold = -1
 	}
-	return &Cloud{gcesim.New(&simOpts)}
+	sim := gcesim.New(&simOpts)
+	return &Cloud{sim, sim}
 }
 
 // ServeHTTP serves the API under /compute/v1/. It asks for no credentials.
@@ -107,9 +109,6 @@ func (c *Cloud) ClientOptions() []option.ClientOption { return c.sim.ClientOptio
 // Driver returns a new driver connected in process. opts may be nil; a scope that
 // names no project gets [Project].
 func (c *Cloud) Driver(opts *gcepd.Options) (*gcepd.Driver, error) { return c.sim.Driver(opts) }
-
-// NewDriver is Driver with default options.
-func (c *Cloud) NewDriver() (volumes.Driver, error) { return c.sim.NewDriver() }
 
 // CreateNode creates a running instance with a boot disk, replacing any of the
 // same name. Its project and zone come into being with it.
@@ -136,37 +135,11 @@ func (c *Cloud) AddNode(name string) volumes.NodeID { return c.sim.AddNode(name)
 // AddVolume creates a zonal disk in [Zone].
 func (c *Cloud) AddVolume(name string) volumes.VolumeID { return c.sim.AddVolume(name) }
 
-// StopNode leaves an instance TERMINATED, with its disks.
-func (c *Cloud) StopNode(node volumes.NodeID) error { return c.sim.StopNode(node) }
-
-// DeleteNode deletes an instance and its boot disk.
-func (c *Cloud) DeleteNode(node volumes.NodeID) error { return c.sim.DeleteNode(node) }
-
-// DeleteVolume takes a disk off any instance and deletes it.
-func (c *Cloud) DeleteVolume(volume volumes.VolumeID) error { return c.sim.DeleteVolume(volume) }
-
-// Attach attaches a disk read-write, at once, as another writer would.
-func (c *Cloud) Attach(node volumes.NodeID, volume volumes.VolumeID) error {
-	return c.sim.Attach(node, volume)
-}
-
-// Detach detaches a disk at once, as another writer would.
-func (c *Cloud) Detach(node volumes.NodeID, volume volumes.VolumeID) error {
-	return c.sim.Detach(node, volume)
-}
-
-// Holders returns the instances that have a disk, each with its device name. It
-// reports false if the disk does not exist.
-func (c *Cloud) Holders(volume volumes.VolumeID) (map[volumes.NodeID]string, bool) {
-	return c.sim.Holders(volume)
+// AddSharedVolume is AddVolume for a multi-writer disk.
+func (c *Cloud) AddSharedVolume(name string) volumes.VolumeID {
+	return c.CreateDisk(Disk{Name: name, MultiWriter: true})
 }
 
 // SetFaults installs the function that picks each request's fault; nil removes
 // it. A request's Op is the API's method, such as "instances.attachDisk".
 func (c *Cloud) SetFaults(pick func(volumestest.Request) volumestest.Fault) { c.sim.SetFaults(pick) }
-
-// Traffic counts the requests received so far.
-func (c *Cloud) Traffic() volumestest.Traffic { return c.sim.Traffic() }
-
-// Close stops all operations where they are and releases held requests.
-func (c *Cloud) Close() { c.sim.Close() }

@@ -32,13 +32,14 @@ type Options struct {
 }
 
 // Cloud is one vCenter, with the datacenter "dc1" and the datastore "ds1". Its
-// VMs are in the folder "/dc1/vm".
+// VMs are in the folder "/dc1/vm". It has every method of [volumestest.Simulator].
 type Cloud struct {
+	simulator
 	sim *vspheresim.Sim
 	cns bool
 }
 
-var _ volumestest.Simulator = (*Cloud)(nil)
+type simulator = volumestest.Simulator
 
 // New returns a vCenter with no VM. Close it when done.
 func New(opts *Options) *Cloud {
@@ -46,7 +47,7 @@ func New(opts *Options) *Cloud {
 		opts = &Options{}
 	}
 	sim := vspheresim.New(vspheresim.Options{Name: opts.Name, RoundTrip: opts.RoundTrip, OperationTime: opts.OperationTime, CNS: opts.CNS})
-	return &Cloud{sim, opts.CNS}
+	return &Cloud{sim, sim, opts.CNS}
 }
 
 // ServeHTTP serves the vSphere API at /sdk and CNS at /vsanHealth.
@@ -61,9 +62,6 @@ func (c *Cloud) VCenter() (vsphere.VCenter, error) {
 
 // Driver returns a driver for this vCenter alone. opts may be nil.
 func (c *Cloud) Driver(opts *vsphere.Options) (*vsphere.Driver, error) { return c.sim.Driver(opts) }
-
-// NewDriver implements [volumestest.Simulator].
-func (c *Cloud) NewDriver() (volumes.Driver, error) { return c.sim.NewDriver() }
 
 // AddNode implements [volumestest.Simulator]. The ID is the VM's BIOS UUID, and
 // never repeats.
@@ -81,36 +79,6 @@ func (c *Cloud) AddSharedVolume(name string) volumes.VolumeID {
 // DropSessions ends every session, as a restart of vCenter does.
 func (c *Cloud) DropSessions() { c.sim.DropSessions() }
 
-// StopNode implements [volumestest.Simulator].
-func (c *Cloud) StopNode(node volumes.NodeID) error { return c.sim.StopNode(node) }
-
-// DeleteNode implements [volumestest.Simulator].
-func (c *Cloud) DeleteNode(node volumes.NodeID) error { return c.sim.DeleteNode(node) }
-
-// DeleteVolume implements [volumestest.Simulator].
-func (c *Cloud) DeleteVolume(volume volumes.VolumeID) error { return c.sim.DeleteVolume(volume) }
-
-// Attach implements [volumestest.Simulator].
-func (c *Cloud) Attach(node volumes.NodeID, volume volumes.VolumeID) error {
-	return c.sim.Attach(node, volume)
-}
-
-// Detach implements [volumestest.Simulator].
-func (c *Cloud) Detach(node volumes.NodeID, volume volumes.VolumeID) error {
-	return c.sim.Detach(node, volume)
-}
-
-// Holders implements [volumestest.Simulator].
-func (c *Cloud) Holders(volume volumes.VolumeID) (map[volumes.NodeID]string, bool) {
-	return c.sim.Holders(volume)
-}
-
 // SetFaults implements [volumestest.Simulator]. Throttle is a 503, which carries
 // no Retry-After, and Unavailable is a 502. Only writes have a Node.
 func (c *Cloud) SetFaults(pick func(volumestest.Request) volumestest.Fault) { c.sim.SetFaults(pick) }
-
-// Traffic implements [volumestest.Simulator].
-func (c *Cloud) Traffic() volumestest.Traffic { return c.sim.Traffic() }
-
-// Close implements [volumestest.Simulator].
-func (c *Cloud) Close() { c.sim.Close() }
