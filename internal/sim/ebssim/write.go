@@ -141,6 +141,7 @@ func (c *Cloud) detachVolume(op Operation, now time.Time, d *document) *Error {
 	case v.guestHolds && running && wasAttached && !op.Force:
 		a.busy = true
 	case outcome.Takes == Forever:
+	case outcome.Fails && !a.ended.IsZero(): // An earlier detach is still under way.
 	case outcome.Fails:
 		a.detachFailed = now.Add(outcome.Takes)
 	default:
