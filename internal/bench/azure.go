@@ -26,7 +26,7 @@ const (
 )
 
 var azureCloud = cloud{
-	name: "Azure", writeCap: 32, oneWritePerNode: true,
+	name: "Azure", oneWritePerNode: true,
 	lacks: func(b baseline, v verb) string {
 		if b == sdkDefaults && v == verify {
 			return noWaiterInVerify
@@ -60,13 +60,13 @@ func (w azureWorld) startNeighbour(ctx context.Context) {
 
 // floor has one call for each page of each scale set, and one write for each VM.
 // The writes of every scenario fit in the burst that the neighbour leaves.
-func (azureWorld) floor(j job, writeCap int) cost {
+func (azureWorld) floor(j job, _ int) cost {
 	pagesPerSet := ceilDiv(min(j.nodes, azureSetSize), azurePageSize)
 	reads := j.nodes/azureSetSize*pagesPerSet + ceilDiv(j.nodes%azureSetSize, azurePageSize)
 	if j.verb == verify {
 		return cost{calls: reads, time: time.Duration(pagesPerSet) * azureRoundTrip}
 	}
-	return cost{calls: j.nodes + reads, time: azureRoundTrip + waves(min(j.nodes, azureSetSize), writeCap)*azureOperation}
+	return cost{calls: j.nodes + reads, time: azureRoundTrip + azureOperation}
 }
 
 func (w azureWorld) connect(_ context.Context, b baseline, _ []volumes.Query) (sdk, error) {

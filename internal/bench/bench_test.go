@@ -99,7 +99,7 @@ func TestMissedTargets(t *testing.T) {
 		{gceCloud, draining, 9, 111, "", "11.0% over the floor"},
 		{gceCloud, draining, 9, 99, "under the floor", ""},
 		{gceCloud, storm, 9, 120, "", "at most 10%"},
-		{azureCloud, storm, 9, 131, "", "at most 30%"},
+		{azureCloud, storm, 9, 136, "", "at most 35%"},
 	} {
 		r := &result{
 			cloud: tc.cloud, scenario: tc.scenario, contender: contender{name: "attachkit"},

@@ -124,7 +124,7 @@ func newClient(w world, who contender) (*volumes.Client, error) {
 	}
 	var opts volumes.Options
 	if who.capLifted {
-		opts.Caps.PerGroup, opts.Caps.Overall = liftedCap, liftedCap
+		opts.Caps.PerGroup = liftedCap
 	}
 	return volumes.New(driver, &opts)
 }

@@ -19,7 +19,7 @@ var shortfalls = map[string]struct {
 	limit float64
 	why   string
 }{
-	"Azure, Storm, attachkit": {0.30, "each wave of VMs first pages through the disks, to refuse a shareable one that another VM holds"},
+	"Azure, Storm, attachkit": {0.35, "the driver first pages through the disks, to refuse a shareable one that another VM holds"},
 }
 
 // result is one contender's run of one scenario on one cloud.

@@ -1,7 +1,6 @@
 package main
 
 import (
-	"cmp"
 	"context"
 	"time"
 
@@ -87,11 +86,6 @@ type cost struct {
 }
 
 func ceilDiv(a, b int) int { return (a + b - 1) / b }
-
-// waves is how many operations in a row it takes to write to each node once.
-func waves(nodes, writeCap int) time.Duration {
-	return time.Duration(ceilDiv(nodes, cmp.Or(writeCap, nodes)))
-}
 
 // everyPeriod calls fn now, and then at the start of each period of the clock.
 func everyPeriod(ctx context.Context, period time.Duration, fn func()) {

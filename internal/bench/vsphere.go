@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -62,7 +63,8 @@ func (vsphereWorld) floor(j job, writeCap int) cost {
 	if j.verb == verify {
 		return cost{calls: 1, time: vsphereRoundTrip}
 	}
-	return cost{calls: j.nodes + 1, time: vsphereRoundTrip + waves(j.nodes, writeCap)*vsphereOperation}
+	waves := ceilDiv(j.nodes, cmp.Or(writeCap, j.nodes))
+	return cost{calls: j.nodes + 1, time: vsphereRoundTrip + time.Duration(waves)*vsphereOperation}
 }
 
 // connect looks each VM up beforehand, as a cache would have.

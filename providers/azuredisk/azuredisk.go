@@ -151,7 +151,7 @@ func (d *Driver) Info() volumes.DriverInfo {
 	return volumes.DriverInfo{
 		Name: providerName,
 		// Azure documents no cap. 128 writes at once fit ARM's burst of 200.
-		Caps:           volumes.Caps{PerGroup: 32, Overall: 128},
+		Caps:           volumes.Caps{PerGroup: 128, Overall: 128},
 		BatchesPerNode: 1,
 		Gather:         200 * time.Millisecond,
 		// A scale set may be listed ten times a minute.
