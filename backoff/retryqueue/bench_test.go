@@ -44,7 +44,7 @@ func BenchmarkAddGetDone(b *testing.B) {
 		nanosPerKey := func(q queue) float64 {
 			defer q.ShutDown()
 			runtime.GC()
-			start := time.Now()
+			start := timeUsed()
 			for _, key := range keys {
 				q.Add(key)
 			}
@@ -52,7 +52,7 @@ func BenchmarkAddGetDone(b *testing.B) {
 				key, _ := q.Get()
 				q.Done(key)
 			}
-			return float64(time.Since(start)) / float64(len(keys))
+			return float64(timeUsed()-start) / float64(len(keys))
 		}
 		ours, theirs := math.Inf(1), math.Inf(1)
 		for b.Loop() {
