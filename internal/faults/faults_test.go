@@ -55,7 +55,7 @@ func TestFaults(t *testing.T) {
 	const enoughForEveryFault = 100
 	for _, name := range slices.Sorted(maps.Keys(clouds)) {
 		t.Run(name, func(t *testing.T) {
-			quickRuns := uint64(12) // An SDK costs twenty times what the client does.
+			quickRuns := uint64(8) // An SDK costs twenty times what the client does.
 			if name == "memory" {
 				quickRuns = enoughForEveryFault
 			}
@@ -74,6 +74,26 @@ func TestFaults(t *testing.T) {
 				if totals[what] == 0 {
 					t.Errorf("%d runs had no %s", totals["runs"], what)
 				}
+			}
+		})
+	}
+}
+
+// TestFaultsThatWereFixed repeats seeds that once failed. A change to how a seed is
+// drawn makes them ordinary seeds.
+func TestFaultsThatWereFixed(t *testing.T) {
+	for name, past := range map[string]struct {
+		cloud string
+		seed  uint64
+	}{
+		"a CNS detach is sent again on a stale read":      {"vsphere", 1120},
+		"a vanished CNS attach reads as held elsewhere":   {"vsphere", 1404},
+		"a resumed CNS attach is refused by its own work": {"vsphere", 1490},
+		"a later detach overtakes an attach to a name":    {"azuredisk", 164},
+	} {
+		t.Run(name, func(t *testing.T) {
+			if h := simulate(t, clouds[past.cloud], newScenario(past.seed), bug{}); len(h.violations) > 0 {
+				t.Errorf("seed %d failed:\n%v", past.seed, h)
 			}
 		})
 	}

@@ -44,6 +44,14 @@ func outlastAnEndlessOperation(t *testing.T, c cloud, action volumes.Action) {
 	// A caller that comes back every minute joins the write, and adds nothing to it.
 	start := time.Now()
 	var early, late usage
+	note := func(u *usage, withHeap bool) {
+		// Reading a busy client's memory is safe in a bubble, but the race detector cannot tell.
+		if raceDetector {
+			u.note(nil, withHeap)
+		} else {
+			u.note(client, withHeap)
+		}
+	}
 	for minute := 1; minute <= 25; minute++ {
 		ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
 		err := write(ctx)
@@ -52,9 +60,9 @@ func outlastAnEndlessOperation(t *testing.T, c cloud, action volumes.Action) {
 			t.Fatalf("call %d ended after %v with %v", minute, time.Since(start), err)
 		}
 		if minute <= 5 {
-			early.note(client, minute == 5)
+			note(&early, minute == 5)
 		} else {
-			late.note(client, minute == 25)
+			note(&late, minute == 25)
 		}
 	}
 	if late.retained-early.retained > 1<<10 || late.heap-early.heap > heapNoise || late.goroutines > early.goroutines+2 {
