@@ -20,7 +20,6 @@ import (
 	"github.com/attachkit/attachkit/providers/ebs/ebstest"
 	"github.com/attachkit/attachkit/providers/gcepd/gcepdtest"
 	"github.com/attachkit/attachkit/providers/vsphere/vspheretest"
-	"github.com/attachkit/attachkit/volumes"
 )
 
 func TestE2EDrainOf50VolumesIsTruthfulAndFast(t *testing.T) {
