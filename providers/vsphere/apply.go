@@ -133,8 +133,17 @@ func (a *applier) run(ctx context.Context, s *step) error {
 
 	faults := cnsFaults(info)
 	failed := failure != nil || len(faults) > 0
+	// CNS has no version check, so a task that is sent again on a stale read is refused
+	// as if the first had not worked. Only the step's own changes show that reads have
+	// caught up; the VM may differ because of an earlier one.
+	resumed := slices.ContainsFunc(s.changes, func(c *volumes.Change) bool { return c.Resumed })
+	mayBeDone := s.viaCNS && (!failed || resumed || errors.Is(failure, volumes.ErrUnconfirmed))
 	expectChange := !failed || hasFault[*types.ConcurrentAccess](failure)
-	if err := a.lookAfter(ctx, s, before, failed, expectChange); err != nil {
+	lagging := func(open []*volumes.Change) bool {
+		return expectChange && a.vm.sameAs(before) ||
+			mayBeDone && slices.ContainsFunc(open, func(c *volumes.Change) bool { return slices.Contains(s.changes, c) })
+	}
+	if err := a.lookAfter(ctx, s, failed, lagging); err != nil {
 		return err
 	}
 	open := a.batch.Open()
@@ -177,8 +186,8 @@ func (a *applier) giveUp(s *step, left []*volumes.Change, err error) {
 	}
 }
 
-// lookAfter reads the VM after a step, until it shows a change if one is due.
-func (a *applier) lookAfter(ctx context.Context, s *step, before *machine, failed, expectChange bool) error {
+// lookAfter reads the VM after a step, and again for as long as the read may be lagging.
+func (a *applier) lookAfter(ctx context.Context, s *step, failed bool, lagging func(open []*volumes.Change) bool) error {
 	// Holders may have come since the last census. CNS checks for them itself, so
 	// its attaches need another only to name the holder.
 	checkHolders := failed || slices.ContainsFunc(a.batch.Open(), func(c *volumes.Change) bool {
@@ -188,7 +197,7 @@ func (a *applier) lookAfter(ctx context.Context, s *step, before *machine, faile
 		if err := a.look(ctx, checkHolders); err != nil {
 			return err
 		}
-		if !expectChange || reads == catchUpReads || len(a.batch.Open()) == 0 || !a.vm.sameAs(before) {
+		if open := a.batch.Open(); len(open) == 0 || reads == catchUpReads || !lagging(open) {
 			return nil
 		}
 		if err := backoff.Sleep(ctx, catchUpPause<<reads); err != nil {
