@@ -204,7 +204,7 @@ type releasesEarly struct{ queue }
 
 func (q releasesEarly) Get() (int, bool) {
 	key, shutdown := q.queue.Get()
-	q.queue.Finish(key, nil)
+	q.Finish(key, nil)
 	return key, shutdown
 }
 

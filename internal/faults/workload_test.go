@@ -76,9 +76,9 @@ func (w worker) step(ctx context.Context) {
 
 	switch roll := w.IntN(100); {
 	case roll < 25:
-		r.write(w.patience(ctx), c, volumes.ActionAttach, w.pairs(0.2))
+		_ = r.write(w.patience(ctx), c, volumes.ActionAttach, w.pairs(0.2))
 	case roll < 48:
-		r.write(w.patience(ctx), c, volumes.ActionDetach, w.pairs(0.7))
+		_ = r.write(w.patience(ctx), c, volumes.ActionDetach, w.pairs(0.7))
 	case roll < 58:
 		w.changeMind(ctx, c)
 	case roll < 68 && r.weather == storm:
@@ -103,7 +103,7 @@ func (w worker) changeMind(ctx context.Context, c client) {
 	action, pairs := pick(w.dice, volumes.ActionAttach, volumes.ActionDetach), w.pairs(0.7)[:1]
 	for range 2 + w.IntN(2) {
 		ctx, this := w.patience(ctx), action
-		calls.Go(func() { w.run.write(ctx, c, this, pairs) })
+		calls.Go(func() { _ = w.run.write(ctx, c, this, pairs) })
 		time.Sleep(w.between(time.Millisecond, 3*time.Second))
 		action = opposite(action)
 	}
