@@ -58,7 +58,7 @@ func (c *cache) lookup(shard string, request nodeRequest) (answer, bool) {
 		c.shards[shard][request.query.Node] = e
 	}
 	e.expires = now.Add(max(cacheRetention, request.maxAge))
-	usable := c.usable(e, request.maxAge, now)
+	usable := c.usable(e, request.maxAge, now) && (!request.all || e.answersForAll())
 	for _, key := range request.query.Volumes {
 		e.wanted[key] = e.expires
 		usable = usable && e.answersFor(key)
@@ -77,6 +77,10 @@ func (e *cacheEntry) answersFor(key VolumeKey) bool {
 		return slices.Contains(e.asked, key)
 	}
 	return disk.result().Err == nil
+}
+
+func (e *cacheEntry) answersForAll() bool {
+	return !slices.ContainsFunc(e.view.Disks, func(disk Disk) bool { return disk.result().Err != nil })
 }
 
 // stale returns a query for each of the shard's nodes that is too old for maxAge.

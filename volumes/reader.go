@@ -30,6 +30,7 @@ type readRequest struct{ nodes []nodeRequest }
 
 type nodeRequest struct {
 	query  NodeQuery
+	all    bool // the caller is told of every disk, named or not
 	maxAge time.Duration
 }
 

@@ -143,7 +143,7 @@ func (c *Client) read(ctx context.Context, reads []nodeRead, source *reader) {
 }
 
 func (r *nodeRead) request() nodeRequest {
-	return nodeRequest{NodeQuery{Node: r.ref.Key, Volumes: r.keys}, r.maxAge}
+	return nodeRequest{NodeQuery{Node: r.ref.Key, Volumes: r.keys}, r.all, r.maxAge}
 }
 
 // readShard reads one shard's nodes, and briefly retries those whose request failed.

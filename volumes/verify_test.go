@@ -213,6 +213,32 @@ func TestMaxAgeNeverReusesWhatItCannotVouchFor(t *testing.T) {
 	})
 }
 
+func TestMaxAgeNeverReusesAVolumesError(t *testing.T) {
+	for _, all := range []bool{false, true} {
+		run(t, func(r *rig) {
+			query := r.fill("node", 1)
+			query.MaxAge = time.Hour
+			volume := query.Volumes[0]
+			r.driver.describe = func(views []volumes.NodeView) []volumes.NodeView {
+				for i := range views[0].Disks {
+					views[0].Disks[i].Err = context.Canceled
+				}
+				return views
+			}
+			r.wantErr(r.verify(query).Volume(query.Node, volume).Err, backoff.Transient, context.Canceled)
+
+			r.driver.describe = nil
+			if all {
+				query.Volumes, query.AllVolumes = nil, true
+			}
+			want(r, fmt.Sprint("state with AllVolumes ", all), r.verify(query).Volume(query.Node, volume).State, volumes.Attached)
+			calls := r.Traffic().Calls
+			r.verify(query)
+			want(r, "calls after a whole answer", r.Traffic().Calls-calls, 0)
+		})
+	}
+}
+
 func TestReadOvertakenByOurWriteIsNotReused(t *testing.T) {
 	run(t, func(r *rig) {
 		query := r.fill("node", 1)
