@@ -307,6 +307,28 @@ func TestFailedPollIsUnconfirmedWhateverTheDriverSays(t *testing.T) {
 	})
 }
 
+func TestRefusalAfterAnUnconfirmedAttemptKeepsTheDoubt(t *testing.T) {
+	for _, refusal := range []error{&volumes.HeldError{}, volumes.ErrNodeFull} {
+		run(t, func(r *rig) {
+			r.driver.apply = func(ctx context.Context, g *volumes.Gate, b *volumes.Batch) error {
+				if r.client.Stats().Retries > 0 {
+					return refusal // As from a read that does not show the first attempt yet.
+				}
+				r.must(g.Write(ctx, volumes.Call{Op: "Write"}, b.Open(), func(context.Context, []*volumes.Change) error { return nil }))
+				return g.Poll(ctx, volumes.Call{Op: "Poll"}, func(context.Context) error { return errors.New("bad gateway") })
+			}
+			node, volume := r.AddNode("node"), r.AddVolume("volume")
+			r.wantErr(r.attach(r.ctx, node, volume), backoff.ClassOf(refusal), volumes.ErrUnconfirmed, refusal)
+			query := volumes.Query{Node: node, Volumes: []volumes.VolumeID{volume}}
+			want(r, "state while in doubt", r.verify(query).Volume(node, volume).State, volumes.Attaching)
+
+			err := r.attach(r.ctx, node, volume)
+			r.wantErr(err, backoff.ClassOf(refusal), refusal)
+			want(r, "doubt in a repeat call that sent nothing", errors.Is(err, volumes.ErrUnconfirmed), false)
+		})
+	}
+}
+
 func TestDriverCannotClaimSuccess(t *testing.T) {
 	for name, apply := range map[string]func(context.Context, *volumes.Gate, *volumes.Batch) error{
 		"does nothing": func(context.Context, *volumes.Gate, *volumes.Batch) error { return nil },

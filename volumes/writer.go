@@ -209,6 +209,10 @@ func (w *writer) finish(op *operation, result VolumeResult) {
 	case running:
 		op.change.close()
 	}
+	if result.Err != nil && op.unclear {
+		// A refusal may rest on a read that does not show the unclear attempt yet.
+		result.Err = unconfirmed(result.Err)
+	}
 	if errors.Is(result.Err, ErrUnconfirmed) {
 		op.lateUntil = now.Add(w.info.LateEffect)
 	} else if result.Err != nil && now.Before(op.lateUntil) {
