@@ -86,10 +86,12 @@ func TestFaultsThatWereFixed(t *testing.T) {
 		cloud string
 		seed  uint64
 	}{
-		"a CNS detach is sent again on a stale read":      {"vsphere", 1120},
-		"a vanished CNS attach reads as held elsewhere":   {"vsphere", 1404},
-		"a resumed CNS attach is refused by its own work": {"vsphere", 1490},
-		"a later detach overtakes an attach to a name":    {"azuredisk", 164},
+		"a CNS detach is sent again on a stale read":        {"vsphere", 1120},
+		"a vanished CNS attach reads as held elsewhere":     {"vsphere", 1404},
+		"a resumed CNS attach is refused by its own work":   {"vsphere", 1490},
+		"a former holder refuses an attach that worked":     {"vsphere", 1659},
+		"a cancelled read's error is served from the cache": {"ebs", 1849},
+		"a later detach overtakes an attach to a name":      {"azuredisk", 164},
 	} {
 		t.Run(name, func(t *testing.T) {
 			if h := simulate(t, clouds[past.cloud], newScenario(past.seed), bug{}); len(h.violations) > 0 {

@@ -1,6 +1,7 @@
 package vsphere
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"slices"
@@ -71,7 +72,7 @@ func (d *Driver) Apply(ctx context.Context, gate *volumes.Gate, batch *volumes.B
 		conn: conn{gate: gate}, driver: d, batch: batch,
 		cohorts: map[*volumes.Change]int{}, withoutCNS: map[*volumes.Change]bool{},
 	}
-	if err := a.look(ctx, true); err != nil {
+	if err := a.look(ctx, attachesIn(batch.Open())); err != nil {
 		return err
 	}
 	for open := batch.Open(); len(open) > 0; open = batch.Open() {
@@ -143,7 +144,7 @@ func (a *applier) run(ctx context.Context, s *step) error {
 		return expectChange && a.vm.sameAs(before) ||
 			mayBeDone && slices.ContainsFunc(open, func(c *volumes.Change) bool { return slices.Contains(s.changes, c) })
 	}
-	if err := a.lookAfter(ctx, s, failed, lagging); err != nil {
+	if err := a.lookAfter(ctx, a.toCheckAfter(s, failure, faults), lagging); err != nil {
 		return err
 	}
 	open := a.batch.Open()
@@ -186,15 +187,24 @@ func (a *applier) giveUp(s *step, left []*volumes.Change, err error) {
 	}
 }
 
-// lookAfter reads the VM after a step, and again for as long as the read may be lagging.
-func (a *applier) lookAfter(ctx context.Context, s *step, failed bool, lagging func(open []*volumes.Change) bool) error {
-	// Holders may have come since the last census. CNS checks for them itself, so
-	// its attaches need another only to name the holder.
-	checkHolders := failed || slices.ContainsFunc(a.batch.Open(), func(c *volumes.Change) bool {
-		return c.Action == volumes.ActionAttach && isPath(c.Volume) && !slices.Contains(s.changes, c)
+// toCheckAfter returns the attaches whose holders to look for after a step, since
+// some may have come since the last census.
+func (a *applier) toCheckAfter(s *step, failure error, faults map[volumes.VolumeKey]error) []*volumes.Change {
+	return slices.DeleteFunc(attachesIn(a.batch.Open()), func(c *volumes.Change) bool {
+		if !slices.Contains(s.changes, c) {
+			return !isPath(c.Volume) // CNS checks for itself.
+		}
+		// Unless it was refused, it may have worked, and a holder may be one that a
+		// lagging read still shows.
+		fault := cmp.Or(faults[c.Volume], failure, faults[""])
+		return fault == nil || errors.Is(fault, volumes.ErrUnconfirmed)
 	})
+}
+
+// lookAfter reads the VM after a step, and again for as long as the read may be lagging.
+func (a *applier) lookAfter(ctx context.Context, toCheck []*volumes.Change, lagging func(open []*volumes.Change) bool) error {
 	for reads := 0; ; reads++ {
-		if err := a.look(ctx, checkHolders); err != nil {
+		if err := a.look(ctx, toCheck); err != nil {
 			return err
 		}
 		if open := a.batch.Open(); len(open) == 0 || reads == catchUpReads || !lagging(open) {
@@ -211,10 +221,13 @@ func (m *machine) sameAs(other *machine) bool {
 }
 
 // look reads the VM at a moment when no attach or detach is under way on it,
-// closes the changes that it shows done and, if asked, those that other VMs are
-// in the way of.
-func (a *applier) look(ctx context.Context, checkHolders bool) error {
+// closes the changes that it shows done, and fails those of the attaches in
+// toCheck that other VMs are in the way of.
+func (a *applier) look(ctx context.Context, toCheck []*volumes.Change) error {
 	node := a.batch.Node()
+	stillToCheck := func() []*volumes.Change {
+		return slices.DeleteFunc(a.batch.Open(), func(c *volumes.Change) bool { return !slices.Contains(toCheck, c) })
+	}
 	for relocations := 0; ; {
 		if a.at = a.driver.nodes.find(node); a.at == nil {
 			found := a.driver.lookup(ctx, a.gate, []volumes.NodeKey{node}, relocations > 0)[0]
@@ -226,7 +239,7 @@ func (a *applier) look(ctx context.Context, checkHolders bool) error {
 		a.vcenter = a.at.vcenter
 
 		var others census
-		if attaches := attachesIn(a.batch.Open()); checkHolders && len(attaches) > 0 {
+		if attaches := stillToCheck(); len(attaches) > 0 {
 			var err error
 			if others, err = a.takeCensus(ctx, attaches); err != nil {
 				return err
@@ -254,8 +267,8 @@ func (a *applier) look(ctx context.Context, checkHolders bool) error {
 			for _, c := range a.batch.Open() {
 				asked = append(asked, c.Volume)
 			}
-			open := a.batch.Observe(a.paths.view(ctx, node, vm, asked))
-			a.refuseHeld(ctx, others, attachesIn(open))
+			a.batch.Observe(a.paths.view(ctx, node, vm, asked))
+			a.refuseHeld(ctx, others, stillToCheck())
 			return nil
 		}
 	}

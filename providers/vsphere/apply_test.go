@@ -145,6 +145,24 @@ func TestLaggingReadsCauseNoSecondTask(t *testing.T) {
 	}
 }
 
+func TestFormerHolderInALaggingReadDoesNotRefuseAnAttachThatWorked(t *testing.T) {
+	const lag = 3 * time.Second
+	simulate(t, vspheresim.Options{StaleReads: lag, OperationTime: time.Second}, nil, func(r rig) {
+		node, former := r.sim.AddNode("n"), r.sim.AddNode("former")
+		fcd, path := r.sim.AddVolumeWith(vspheresim.VolumeSpec{Name: "fcd", CNS: true}), r.sim.AddVolume("path")
+		time.Sleep(lag)
+		// Reads show this attachment only from 0.5 s to 2.5 s into the call.
+		check(r, r.sim.Attach(former, fcd))
+		time.Sleep(2 * time.Second)
+		check(r, r.sim.Detach(former, fcd))
+		time.Sleep(500 * time.Millisecond)
+
+		// The path volume has the holders read again after the first task.
+		wantState(r, r.attach(node, fcd, path), volumes.Attached, fcd, path)
+		wantHolders(r, r.sim, fcd, node)
+	})
+}
+
 func TestTasksAreAwaitedTogetherUnderTheCap(t *testing.T) {
 	simulate(t, vspheresim.Options{RoundTrip: roundTrip, OperationTime: 3 * time.Second}, nil, func(r rig) {
 		const nodes = 24
