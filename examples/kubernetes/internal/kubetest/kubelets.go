@@ -25,9 +25,9 @@ type kubelets struct {
 	volumes corelisters.PersistentVolumeLister
 }
 
-// RunKubelets, until the test ends, puts each new pod on the emptiest schedulable
-// node, runs it once node status has its volumes attached, ends it at once when
-// it is deleted, and keeps each node's volumesInUse.
+// RunKubelets puts each new pod on the emptiest schedulable node, runs it once node
+// status has its volumes attached, ends it at once when it is deleted, and keeps
+// each node's volumesInUse. It stops when the test ends.
 func (c *Cluster) RunKubelets() {
 	ctx, factory := c.t.Context(), informers.NewSharedInformerFactory(c, 0)
 	core := factory.Core().V1()
