@@ -26,6 +26,9 @@ const (
 // maxHolders is how many instances a Multi-Attach volume takes.
 const maxHolders = 16
 
+// lateEffect is how long a lost request may take to reach EC2.
+const lateEffect = 30 * time.Second
+
 // errLookAgain ends a step that leaves the attach undecided.
 var errLookAgain = errors.New("look again")
 
@@ -45,6 +48,13 @@ type attachJob struct {
 
 func (j *attachJob) run(ctx context.Context) error {
 	j.options, _ = attachOptions(j.change.Intent) // Check has passed them.
+	if wait := time.Until(j.ledger.lostUndoShownBy(j.node, j.volume)); wait > 0 {
+		j.change.Progress("waiting for a lost detach")
+		if err := backoff.Sleep(ctx, wait); err != nil {
+			return err
+		}
+		j.distrustReads()
+	}
 	for {
 		s, err := j.look(ctx, bothSides)
 		if err == nil {
@@ -297,9 +307,13 @@ func (j *attachJob) unstick(ctx context.Context, ours *attachment) error {
 }
 
 // undo takes back an attach. It names the device, so that a request that arrives
-// late cannot end the attachment that follows.
+// late cannot end an attachment under another name. It can still end this one,
+// and the client holds nothing back for it, since it knows only of an attach.
 func (j *attachJob) undo(ctx context.Context, ours *attachment) error {
 	off, err := j.takeOff(ctx, ours, ours.device)
+	if errors.Is(err, volumes.ErrUnconfirmed) {
+		j.ledger.recordLostUndo(j.node, j.volume, time.Now().Add(lateEffect+j.settings.maxReadLag))
+	}
 	if err == nil && !off {
 		return problem(backoff.Conflict, "EC2 did not take back the attachment at %s", ours.device)
 	}

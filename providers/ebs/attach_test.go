@@ -100,6 +100,26 @@ func TestLateCureDoesNotEndTheNextAttachment(t *testing.T) {
 	})
 }
 
+func TestLateCureDoesNotEndAnAttachThatCameUnstuck(t *testing.T) {
+	slow := true
+	opts := ebssim.Options{Outcome: func(op ebssim.Operation) ebssim.Outcome {
+		if op.Action == ebssim.AttachVolume && slow {
+			slow = false
+			return ebssim.Outcome{Takes: 94 * time.Second}
+		}
+		return ebssim.Outcome{Takes: 2 * time.Second}
+	}}
+	simulate(t, opts, func(r *rig) {
+		node, volume := r.node(), r.volume()
+		r.faultNth(ebssim.DetachVolume, 1, volumestest.Fault{Kind: volumestest.ServeLate, Delay: 25 * time.Second})
+		r.mustAttach(node, volume)
+		time.Sleep(time.Minute)
+		if r.wantHolders(volume, node); len(r.sent(ebssim.DetachVolume)) != 1 {
+			r.Errorf("detaches: %v", r.sent(ebssim.DetachVolume))
+		}
+	})
+}
+
 func TestAttachmentLimit(t *testing.T) {
 	for _, sticks := range []bool{false, true} {
 		t.Run(fmt.Sprint("sticks=", sticks), func(t *testing.T) {

@@ -58,7 +58,8 @@ func New(client *ec2.Client, opts *Options) (*Driver, error) {
 // once, so there are no caps. The publish context is the EBS CSI driver's.
 func (d *Driver) Info() volumes.DriverInfo {
 	return volumes.DriverInfo{
-		Name: providerName,
+		Name:       providerName,
+		LateEffect: lateEffect,
 		PublishContext: func(a volumes.Attachment) map[string]string {
 			return map[string]string{"devicePath": a.Device}
 		},

@@ -1,6 +1,7 @@
 package ebs
 
 import (
+	"maps"
 	"strings"
 	"sync"
 	"time"
@@ -95,6 +96,9 @@ type ledger struct {
 type nodeLedger struct {
 	slots  map[string]*slotUse
 	writes map[string]recentWrite // by volume
+	// lostUndos has, by volume, when reads must show what became of a detach that
+	// was to take back an attach, and whose outcome is unknown.
+	lostUndos map[string]time.Time
 }
 
 // recentWrite is a confirmed attach or detach. It never answers for the cloud,
@@ -143,4 +147,26 @@ func (l *ledger) recentWrites(node string) map[string]recentWrite {
 func (l *ledger) justDetached(node, volumeID string, at time.Time) bool {
 	write := l.recentWrites(node)[volumeID]
 	return !write.attached && at.Before(write.shownBy)
+}
+
+func (l *ledger) recordLostUndo(node, volumeID string, shownBy time.Time) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	now := time.Now()
+	n := l.nodes.findOrAdd(node, now)
+	if n.lostUndos == nil {
+		n.lostUndos = map[string]time.Time{}
+	}
+	maps.DeleteFunc(n.lostUndos, func(_ string, shownBy time.Time) bool { return now.After(shownBy) })
+	n.lostUndos[volumeID] = shownBy
+}
+
+// lostUndoShownBy is zero, or in the past, if there is no lost undo to wait for.
+func (l *ledger) lostUndoShownBy(node, volumeID string) time.Time {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if n := l.nodes.find(node, time.Now()); n != nil {
+		return n.lostUndos[volumeID]
+	}
+	return time.Time{}
 }
