@@ -33,6 +33,8 @@ type world struct {
 	showsEarly bool
 	// stoppedTakesNoLock means that the cloud lets a stopped node share any volume.
 	stoppedTakesNoLock bool
+	// stuckAfter, if it is not zero, is when the driver takes back an unfinished attach.
+	stuckAfter time.Duration
 	// goneShowsNamedOnly means that a deleted node's volumes cannot be listed.
 	goneShowsNamedOnly bool
 	// yields means that a batch which only waits for others gives up its slot.
@@ -192,6 +194,7 @@ func ebsCloud(_ *testing.T, s scenario, trouble func(volumes.NodeID) operationFa
 	return &world{
 		Simulator: ec2{ebssim.New(opts), release}, switches: fmt.Sprintf("%+v", opts),
 		lag: s.lag, release: release, slots: s.slots, sendsRetryAfter: true, canForce: true,
+		stuckAfter: 90 * time.Second,
 	}
 }
 

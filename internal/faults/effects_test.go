@@ -141,11 +141,32 @@ func (r *run) released(e effect) bool {
 	})
 }
 
+// takenBack reports whether an effect is the driver's cure for a stuck attach that
+// finished just before the cure arrived, and that no caller was told had succeeded.
+func (r *run) takenBack(e effect, permits []permit) bool {
+	if r.world.stuckAfter == 0 || e.action != volumes.ActionDetach {
+		return false
+	}
+	var attach effect
+	for _, earlier := range r.effects(e.volume) {
+		if earlier.pair == e.pair && earlier.from < e.from {
+			attach = earlier
+		}
+	}
+	cureWasSent := slices.ContainsFunc(r.accepted, func(op cloudOperation) bool {
+		return op.node == e.node && attach.before <= op.end && op.end <= attach.from &&
+			len(r.writesTo(e.node, op.start+r.world.stuckAfter, op.end+r.world.lag+r.roundTrip)) > 0
+	})
+	return cureWasSent && !slices.ContainsFunc(permits, func(p permit) bool {
+		return p.pair == e.pair && p.action == volumes.ActionAttach && p.succeeded() && attach.from <= p.end && p.end <= e.from
+	})
+}
+
 // checkEffects requires a permit for every change in the cloud.
 func (r *run) checkEffects(permits []permit) {
 	for _, volume := range r.truth.volumes {
 		for _, e := range r.effects(volume) {
-			if !e.outside && !r.released(e) {
+			if !e.outside && !r.released(e) && !r.takenBack(e, permits) {
 				r.checkEffect(e, permits)
 			}
 			if e.action == volumes.ActionAttach && len(e.holders) > 1 && !r.racedWithoutALock(e, permits) {
