@@ -78,6 +78,7 @@ func (d *Driver) Apply(ctx context.Context, gate *volumes.Gate, batch *volumes.B
 	for open := batch.Open(); len(open) > 0; open = batch.Open() {
 		if next := a.plan(ctx, open); next != nil {
 			if err := a.run(ctx, next); err != nil {
+				a.strays.record(a.vm.ref, next.changes)
 				return err
 			}
 		}
@@ -238,6 +239,9 @@ func (a *applier) look(ctx context.Context, toCheck []*volumes.Change) error {
 		}
 		a.vcenter = a.at.vcenter
 
+		if err := a.refuseStrays(ctx, stillToCheck()); err != nil {
+			return err
+		}
 		var others census
 		if attaches := stillToCheck(); len(attaches) > 0 {
 			var err error
@@ -286,13 +290,13 @@ func (a *applier) readTarget(ctx context.Context, others census) (vm *machine, b
 		defer release()
 		changed = others.changed(&a.memory)
 	}
-	objects := append(objectSpecs(changed), types.ObjectSpec{Obj: a.at.vm, SelectSet: []types.BaseSelectionSpec{traverse(vmType, "recentTask")}})
+	objects := append(objectSpecs(changed), withTasks(a.at.vm))
 	// A CNS task may not be among the VM's own.
 	if task := a.tasks.abandonedOn(a.at.vm); task != (ref{}) {
 		objects = append(objects, types.ObjectSpec{Obj: task})
 	}
 	sentAt := a.clock.Add(1)
-	contents, err := a.retrieve(ctx, objects, machineProperties, types.PropertySpec{Type: "Task", PathSet: []string{propTaskState, propTaskKind}})
+	contents, err := a.retrieve(ctx, objects, machineProperties, taskActivity)
 	for _, content := range contents {
 		if content.Obj.Type != vmType {
 			if mayChangeDisks(content) {

@@ -163,6 +163,24 @@ func TestFormerHolderInALaggingReadDoesNotRefuseAnAttachThatWorked(t *testing.T)
 	})
 }
 
+func TestAttachStillRunningOnAStoppedVMHoldsTheVolume(t *testing.T) {
+	simulate(t, vspheresim.Options{}, nil, func(r rig) {
+		stopped, other, v := r.sim.AddNode("stopped"), r.sim.AddNode("other"), r.sim.AddVolume("v")
+		check(r, r.sim.StopNode(stopped))
+		r.client = must(volumes.New(must(r.sim.NewDriver()), &volumes.Options{OperationTimeout: 10 * time.Second}))
+		defer func() { check(r, r.client.Shutdown(r.Context())) }()
+		r.troubleFirstTask(vspheresim.TaskFault{Delay: 5 * time.Minute})
+		wantFailure(r, r.attach(stopped, v).Volumes[v], volumes.ErrUnconfirmed, backoff.Transient)
+
+		wantFailure(r, r.attach(other, v).Volumes[v], nil, backoff.Conflict)
+		time.Sleep(5 * time.Minute)
+		wantHolders(r, r.sim, v, stopped)
+		wantHeldBy(r, r.attach(other, v).Volumes[v].Err, stopped)
+		wantState(r, r.detach(stopped, v), volumes.Detached, v)
+		wantState(r, r.attach(other, v), volumes.Attached, v)
+	})
+}
+
 func TestTasksAreAwaitedTogetherUnderTheCap(t *testing.T) {
 	simulate(t, vspheresim.Options{RoundTrip: roundTrip, OperationTime: 3 * time.Second}, nil, func(r rig) {
 		const nodes = 24

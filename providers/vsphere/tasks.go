@@ -195,8 +195,15 @@ func (p *taskPoller) learn(info *types.TaskInfo) {
 	p.typical = min(took, p.typical+(took-p.typical)/4)
 }
 
-// mayChangeDisks reports whether a task, read with propTaskState and
-// propTaskKind, is an attach or a detach that has not ended.
+var taskActivity = types.PropertySpec{Type: "Task", PathSet: []string{propTaskState, propTaskKind}}
+
+// withTasks selects a VM and its recent tasks.
+func withTasks(vm ref) types.ObjectSpec {
+	return types.ObjectSpec{Obj: vm, SelectSet: []types.BaseSelectionSpec{traverse(vmType, "recentTask")}}
+}
+
+// mayChangeDisks reports whether a task, read with taskActivity, is an attach or
+// a detach that has not ended.
 func mayChangeDisks(content types.ObjectContent) bool {
 	state := enum[types.TaskInfoState](property[types.AnyType](content, propTaskState))
 	kind := strings.ToLower(property[string](content, propTaskKind))

@@ -35,6 +35,7 @@ type vcenter struct {
 	watch    watch
 	tasks    taskPoller
 	memory   memory
+	strays   strays
 	storage  storage
 	versions *versionsReader
 
