@@ -39,6 +39,9 @@ func (r *run) ask(ctx context.Context, c *call, questions []question, complete b
 	report, err := do()
 	r.truth.sample()
 	c.end, c.nodes, c.gaveUp = r.now(), report.Nodes, moment(gaveUp.Load())
+	if deadline, ok := ctx.Deadline(); ok {
+		c.timeLeft = time.Until(deadline)
+	}
 	if ctx.Err() != nil {
 		c.gaveUp = min(c.gaveUp, c.end)
 		r.count("caller gave up")

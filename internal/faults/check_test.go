@@ -3,6 +3,7 @@ package faults
 import (
 	"errors"
 	"slices"
+	"time"
 
 	"github.com/attachkit/attachkit/backoff"
 	"github.com/attachkit/attachkit/batching"
@@ -119,8 +120,10 @@ func (a answer) heldIn(held holders) bool {
 func (r *run) checkIsolation(a answer) {
 	// A driver keeps to the cloud's documented quota even where nothing enforces it.
 	paced := backoff.ClassOf(a.Err) == backoff.Throttled
+	// A write that the cloud turned away fails at once if its retry would come too late.
+	outOfTime := r.world.refusesExcess && backoff.ClassOf(a.Err) == backoff.Conflict && a.timeLeft > 0 && a.timeLeft < time.Second
 	switch {
-	case a.Err == nil || a.gaveUp != never || paced:
+	case a.Err == nil || a.gaveUp != never || paced || outOfTime:
 	case r.weather == calm:
 		r.violatef(cancellationIsClean, "%v failed with no fault of its own: %v", a, a.Err)
 	case r.weather == sickNode && a.node != r.injector.sick:

@@ -37,6 +37,8 @@ type world struct {
 	stuckAfter time.Duration
 	// goneShowsNamedOnly means that a deleted node's volumes cannot be listed.
 	goneShowsNamedOnly bool
+	// refusesExcess means that the cloud turns writes away when too many are running.
+	refusesExcess bool
 	// yields means that a batch which only waits for others gives up its slot.
 	yields bool
 	// hidesOperations means that only the reply to a write names its operation.
@@ -234,7 +236,7 @@ func azureCloud(_ *testing.T, s scenario, trouble func(volumes.NodeID) operation
 	})
 	return &world{
 		Simulator: sim, switches: fmt.Sprintf("%+v", opts), lag: s.lag, release: opts.ReleaseDelay, slots: s.slots, sendsRetryAfter: true, canForce: true,
-		goneShowsNamedOnly: true, yields: true,
+		goneShowsNamedOnly: true, yields: true, refusesExcess: opts.ScaleSetOperations > 0 && !opts.QueueExcess,
 		upset: func(_ dice, node volumes.NodeID) bool {
 			_ = sim.Update(node)
 			return false

@@ -92,6 +92,7 @@ func TestFaultsThatWereFixed(t *testing.T) {
 		"a former holder refuses an attach that worked":     {"vsphere", 1659},
 		"a cancelled read's error is served from the cache": {"ebs", 1849},
 		"a lost cure ends an attach that came unstuck":      {"ebs", 2462},
+		"a stray attach lands on a stopped VM":              {"vsphere", 8378},
 		"a later detach overtakes an attach to a name":      {"azuredisk", 164},
 	} {
 		t.Run(name, func(t *testing.T) {

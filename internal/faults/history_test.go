@@ -62,6 +62,8 @@ type call struct {
 	start, end moment
 	// gaveUp is when its context ended, or never.
 	gaveUp moment
+	// timeLeft is what remained of its deadline when it returned, or zero.
+	timeLeft time.Duration
 	// maxAge is the staleness that the caller allowed.
 	maxAge time.Duration
 	nodes  map[volumes.NodeID]volumes.NodeResult
