@@ -1,7 +1,6 @@
 package vsphere
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"slices"
@@ -197,7 +196,7 @@ func (a *applier) toCheckAfter(s *step, failure error, faults map[volumes.Volume
 		}
 		// Unless it was refused, it may have worked, and a holder may be one that a
 		// lagging read still shows.
-		fault := cmp.Or(faults[c.Volume], failure, faults[""])
+		fault := faultOf(c, failure, faults)
 		return fault == nil || errors.Is(fault, volumes.ErrUnconfirmed)
 	})
 }

@@ -138,6 +138,12 @@ func cnsFaults(info *types.TaskInfo) map[volumes.VolumeKey]error {
 	return faults
 }
 
+// faultOf returns what a step's outcome holds against one of its changes, or nil.
+// CNS does not always say which volume a fault is of.
+func faultOf(c *volumes.Change, failure error, faults map[volumes.VolumeKey]error) error {
+	return cmp.Or(faults[c.Volume], failure, faults[""])
+}
+
 // settleCNS deals with the changes that a CNS step has left undone.
 func (a *applier) settleCNS(left []*volumes.Change, failure error, faults map[volumes.VolumeKey]error) {
 	if len(left) > 1 && verdictOn(failure).ofDisk {
@@ -147,8 +153,7 @@ func (a *applier) settleCNS(left []*volumes.Change, failure error, faults map[vo
 		return
 	}
 	for _, c := range left {
-		// CNS does not always say which volume a fault is of.
-		err := cmp.Or(faults[c.Volume], failure, faults[""])
+		err := faultOf(c, failure, faults)
 		if isPath(c.Volume) {
 			err = cmp.Or(append([]error{err}, slices.Collect(maps.Values(faults))...)...)
 		}
