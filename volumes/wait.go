@@ -70,7 +70,7 @@ func (c *Client) wait(ctx context.Context, queries []Query, opts *WaitOptions, w
 		report = waitReport(reads, ignored, want)
 		reached := hasReached(report, want)
 		if ctx.Err() != nil {
-			return report, failUnfinished(report, want, reached, whyEnded(ctx))
+			return report, failUnfinished(report, want, reached, o.Settle, whyEnded(ctx))
 		}
 		if !reached {
 			heldSince = time.Time{}
@@ -138,8 +138,12 @@ func hasReached(report Report, want State) bool {
 func hopeless(err error) bool { return backoff.ClassOf(err) == backoff.Permanent }
 
 // failUnfinished gives an error to whatever an interrupted wait was still waiting
-// for: everything, if only the settle window was left.
-func failUnfinished(report Report, want State, settling bool, ended error) error {
+// for: everything, if the state was reached and only its confirmation was left.
+func failUnfinished(report Report, want State, reached bool, settle time.Duration, ended error) error {
+	left := "the last poll did not finish"
+	if settle > 0 {
+		left = "the settle window has not passed"
+	}
 	because := func(why string, cause error) error {
 		if errors.Is(cause, ended) {
 			return cause
@@ -154,8 +158,8 @@ func failUnfinished(report Report, want State, settling bool, ended error) error
 		readErr := node.Err
 		if readErr != nil && !hopeless(readErr) {
 			node.Err = because(readErr.Error(), readErr)
-		} else if readErr == nil && settling && len(node.Volumes) == 0 {
-			node.Err = because("the settle window has not passed", nil)
+		} else if readErr == nil && reached && len(node.Volumes) == 0 {
+			node.Err = because(left, nil)
 		}
 		for volume, result := range node.Volumes {
 			switch {
@@ -166,8 +170,8 @@ func failUnfinished(report Report, want State, settling bool, ended error) error
 				result.Err = because(result.Err.Error(), result.Err)
 			case result.State != want:
 				result.Err = because(fmt.Sprintf("still %v (node %v)", result.State, node.State), nil)
-			case settling:
-				result.Err = because(fmt.Sprintf("%v, but the settle window has not passed", want), nil)
+			case reached:
+				result.Err = because(fmt.Sprintf("%v, but %s", want, left), nil)
 			}
 			node.Volumes[volume] = result
 		}

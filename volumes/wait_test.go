@@ -119,6 +119,23 @@ func TestTimeoutInsideTheSettleWindowIsAnError(t *testing.T) {
 		queries := []volumes.Query{{Node: r.AddNode("empty"), AllVolumes: true}}
 		_, err := r.client.WaitDetached(r.within(5*time.Second), queries, &volumes.WaitOptions{Settle: time.Minute})
 		r.wantErr(err, backoff.Conflict, context.DeadlineExceeded)
+		want(r, "text", fmt.Sprint(err), "node empty: the settle window has not passed: context deadline exceeded")
+	})
+}
+
+func TestTimeoutOnAHungPollBlamesNoSettleWindow(t *testing.T) {
+	run(t, func(r *rig) {
+		busy, empty := r.fill("a/busy", 1), volumes.Query{Node: r.AddNode("b/empty"), AllVolumes: true}
+		r.faultWhen(volumestest.Fault{Delay: time.Minute}, func(request volumestest.Request) bool {
+			return request.Node == empty.Node && r.elapsed() > roundTrip
+		})
+		time.AfterFunc(3*roundTrip, func() { r.must(r.Detach(busy.Node, busy.Volumes[0])) })
+
+		report, err := r.client.WaitDetached(r.within(5*time.Second), []volumes.Query{busy, empty}, nil)
+		r.wantErr(err, backoff.Conflict, context.DeadlineExceeded)
+		const why = "the last poll did not finish: context deadline exceeded"
+		want(r, "volume", fmt.Sprint(report.Volume(busy.Node, busy.Volumes[0]).Err), "detached, but "+why)
+		want(r, "empty node", fmt.Sprint(report.Nodes[empty.Node].Err), why)
 	})
 }
 
