@@ -27,7 +27,6 @@ var unobservable = map[string][]string{
 	"ebs":       {"permission:kms:CreateGrant", "late-requests", "start", "optimizing"},
 	"azuredisk": {"force-overtakes", "force-withdrawn", "zonal-on-regional", "scale-set-writes"},
 	"gcepd":     {"queue-depth", "force-leaves-entry", "series-tables", "quotas", "error-texts"},
-	"vsphere":   {"cns-queue"},
 }
 
 var canHibernate = edit{when: "DescribeInstances", from: "<stateReason>", to: "<hibernationOptions><configured>true</configured></hibernationOptions>$0"}
@@ -56,7 +55,8 @@ var agreeing = map[string][]setting{
 	"gcepd":     {{}},
 	"vsphere": {
 		{},
-		{vsphere: vspheresim.Options{CNS: true, APIVersion: "9.1.0.0"}},
+		{vsphere: vspheresim.Options{CNS: true, QueueCNSTasks: true}},
+		{vsphere: vspheresim.Options{CNS: true, QueueCNSTasks: true, APIVersion: "9.1.0.0"}},
 		{readOnly: true, arrange: unreadableDisk("")},
 		{readOnly: true, arrange: inaccessible},
 	},
@@ -237,6 +237,7 @@ func disagreeing(provider string) map[string]setting {
 			"inaccessible-vm": {readOnly: true, vsphere: vspheresim.Options{HideIdentity: true}, arrange: inaccessible},
 			"unreadable-disk": {readOnly: true, arrange: unreadableDisk("6000C290-0000-0000-0000-000000000000")},
 			"control-flags":   {vsphere: vspheresim.Options{CNS: true, FlagsInUse: true}},
+			"cns-queue":       {vsphere: cns},
 			"cns-after-reconfigure": {vsphere: cns, arrange: func(w *world) {
 				w.vsphere.SetFaults(func(r volumestest.Request) volumestest.Fault {
 					if r.Op == "ReconfigVM_Task" {
@@ -327,6 +328,31 @@ func TestAnInterruptedCheckCleansUp(t *testing.T) {
 					t.Errorf("%s, interrupted after write %d: %+v", provider, nth, f)
 				}
 			}
+		}
+	}
+}
+
+func TestTheQueueCheckNeedsEvidence(t *testing.T) {
+	instantDetaches := func(w *world) {
+		w.vsphere.SetTaskFaults(func(r vspheresim.TaskRequest) (fault vspheresim.TaskFault) {
+			if r.Op == "CnsDetachVolume" {
+				fault.Delay = -operationTime
+			}
+			return fault
+		})
+	}
+	losingTheSecondDisk := func(w *world) {
+		w.vsphere.SetFaults(func(r volumestest.Request) volumestest.Fault {
+			if holders, _ := w.Simulator.Holders(w.Free[1]); r.Op == "CnsDetachVolume" && len(holders) > 0 {
+				w.must(w.vsphere.SetTracked(w.Free[1], false))
+			}
+			return volumestest.Fault{}
+		})
+	}
+	for detail, arrange := range map[string]func(*world){"ended too soon": instantDetaches, "it needs failed": losingTheSecondDisk} {
+		f := runChecks(t, "vsphere", setting{vsphere: vspheresim.Options{CNS: true}, arrange: arrange})["cns-queue"]
+		if f.Status != NotChecked || !strings.Contains(f.Detail, detail) {
+			t.Errorf("want %q, got %+v", detail, f)
 		}
 	}
 }

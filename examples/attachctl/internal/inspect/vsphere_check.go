@@ -59,7 +59,7 @@ func (vsphereInspector) checks() (checks []check) {
 		check{id: "cns-batch", row: "several attach specs", title: "CNS takes several attach specs from API 9.1", tolerated: true, remedy: copes,
 			needs: "needs API 9.1, --scratch-node, and two First Class Disks as --scratch-volume"},
 		check{id: "cns-queue", row: "CNS queues a VM", title: "CNS queues a VM's tasks", tolerated: true, remedy: copes,
-			needs: "is not tried here; look for refused attach tasks in vCenter after a drain"},
+			needs: "needs --scratch-node, and two First Class Disks as --scratch-volume"},
 	)
 }
 

@@ -37,8 +37,14 @@ func (v vsphereInspector) probeWrites(ctx context.Context, k *checker, s Scratch
 		return nil
 	}
 	read, _ := k.Client.Verify(ctx, []volumes.Query{{Node: s.Node}}) // The node has the error.
-	if vm, err := v.findVM(ctx, k, read.Nodes[s.Node]); k.answered(err, "control-flags", "cns-after-reconfigure") {
-		scratchVM{v, k, vm.Self}.probeCNS(ctx, ids)
+	found, err := v.findVM(ctx, k, read.Nodes[s.Node])
+	if !k.answered(err, "control-flags", "cns-after-reconfigure", "cns-queue") {
+		return nil
+	}
+	vm := scratchVM{v, k, found.Self}
+	vm.probeCNS(ctx, ids)
+	if len(ids) > 1 {
+		vm.probeQueue(ctx, ids[0], ids[1])
 	}
 	return nil
 }
@@ -48,7 +54,7 @@ func (vm scratchVM) await(ctx context.Context, op string, ref types.ManagedObjec
 	var task mo.Task
 	err := poll(ctx, pollInterval, func() (done bool, err error) {
 		task, err = read[mo.Task](ctx, vm.k, vm.vsphereInspector, ref, "info")
-		return task.Info.State == types.TaskInfoStateSuccess || task.Info.State == types.TaskInfoStateError, err
+		return hasEnded(task), err
 	})
 	fault := task.Info.Error
 	if batch, ok := task.Info.Result.(cnstypes.CnsVolumeOperationBatchResult); ok {
