@@ -239,7 +239,9 @@ func (a *attempt) planFollower(ctx context.Context, followers []*volumes.Change)
 			return nil // Apply makes the check again, and fails if that does.
 		}
 	}
-	if followers = stillOpen(followers); len(followers) == 0 {
+	// Callers may leave at any moment, and so bring an unchecked attach to the front.
+	followers = slices.DeleteFunc(stillOpen(followers), func(c *volumes.Change) bool { return !a.checked[c] })
+	if len(followers) == 0 {
 		return nil
 	}
 	return a.cnsAttach(a.oneCNSTask(followers))

@@ -1,8 +1,10 @@
 package vsphere_test
 
 import (
+	"context"
 	"fmt"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -12,6 +14,7 @@ import (
 	"github.com/attachkit/attachkit/internal/sim/vspheresim"
 	"github.com/attachkit/attachkit/internal/testrig"
 	"github.com/attachkit/attachkit/volumes"
+	"github.com/attachkit/attachkit/volumes/volumestest"
 )
 
 const farAway, taskTime = 300 * time.Millisecond, 2 * time.Second
@@ -70,6 +73,33 @@ func TestFailureInTheMiddleOfAVMsTasksIsItsOwn(t *testing.T) {
 			r.wantOp("CnsAttachVolume", 5+refused)
 		})
 	}
+}
+
+func TestAnAttachThatTakesAWithdrawnOnesTurnIsCheckedForHolders(t *testing.T) {
+	farVCenter(t, true, func(r rig, node volumes.NodeID) {
+		holder, ids := r.sim.AddNode("holder"), r.volumes("v", 3)
+		running, withdrawn, held := ids[0], ids[1], ids[2]
+		check(r, r.sim.Attach(holder, held))
+		// A disk that shows no ID makes the driver ask the catalog about each attach.
+		check(r, r.sim.Attach(node, r.sim.AddVolumeWith(vspheresim.VolumeSpec{Name: "plain"})))
+		ctx, leave := context.WithCancel(r.Context())
+		defer leave()
+		var late sync.WaitGroup
+		var sent atomic.Int32
+		r.sim.SetFaults(func(request volumestest.Request) volumestest.Fault {
+			if request.Write && sent.Add(1) == 1 {
+				late.Go(func() { r.WantHeldBy(r.attach(node, held).Volumes[held].Err, holder) })
+			}
+			if request.Op == "RetrieveVStorageObject" && sent.Load() > 0 {
+				leave()
+			}
+			return volumestest.Fault{}
+		})
+		_, _ = r.Client.Attach(ctx, testrig.Attaches(node, running, withdrawn))
+		if late.Wait(); sent.Load() != 1 {
+			r.Errorf("%d attaches were sent, want only the first", sent.Load())
+		}
+	})
 }
 
 func TestTaskThatChangedNothingIsNoSuccessBesideTheNext(t *testing.T) {
