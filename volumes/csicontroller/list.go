@@ -128,17 +128,20 @@ type attachedPairs map[pair]int64
 // were last published at or before the given version.
 func (s *Server) readAttached(ctx context.Context, expected expectations, version uint64) (attachedPairs, error) {
 	var read scopeListing
+	attached := attachedPairs{}
 	if s.opts.Cluster != nil {
 		read.report, _ = s.client.Verify(ctx, expected.queries)
-	} else if err := s.listScope(ctx, expected, &read); err != nil {
-		return nil, err
+	} else {
+		if err := s.listScope(ctx, expected, &read); err != nil {
+			return nil, err
+		}
+		attached = read.unexpected(expected)
 	}
 	report := read.report
 	if err := s.confirmAccountOfListing(ctx, report, expected); err != nil {
 		return nil, err
 	}
 
-	attached := read.unexpected(expected)
 	for p, want := range expected.attached {
 		result := report.Volume(want.inCloud.node, want.inCloud.volume)
 		if result.State == volumes.Detached {
