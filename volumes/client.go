@@ -75,6 +75,7 @@ func New(d Driver, opts *Options) (*Client, error) {
 		return nil, errors.New("volumes: the driver's Info has no Name")
 	}
 	info.LateEffect = cmp.Or(info.LateEffect, 30*time.Second)
+	info.CSI = cmp.Or(info.CSI, &CSI{})
 	resolved, err := resolve(opts, info)
 	if err != nil {
 		return nil, fmt.Errorf("volumes: invalid options: %w", err)

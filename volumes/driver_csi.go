@@ -10,7 +10,8 @@ import (
 func init() {
 	link.ParseNode = (*Client).parseNode
 	link.Driver = func(c *Client) Driver { return c.driver }
-	link.CSI, link.Identify, link.Publish = (*Client).csi, (*Client).identify, AttachRequest.published
+	link.Info = func(c *Client) DriverInfo { return c.info }
+	link.Identify, link.Publish = (*Client).identify, AttachRequest.published
 }
 
 // CSI is what a provider knows about its cloud's CSI driver: which volume
@@ -115,18 +116,11 @@ func (a CSIAttach) RecordedDevices() (own string, others []string) {
 	return a.devices.RecordedDevices()
 }
 
-func (c *Client) csi() CSI {
-	if c.info.CSI == nil {
-		return CSI{}
-	}
-	return *c.info.CSI
-}
-
 // PublishContext ends a CSI publish, and returns the publish context that the cloud's node
 // plugin expects. Call it once the attach has succeeded. It runs the provider's [CSI] Finish,
 // which may wait until the volume is usable, or refuse one that could not be mounted.
 func (c *Client) PublishContext(ctx context.Context, publish CSIPublish, attachment Attachment) (map[string]string, error) {
-	csi := c.csi()
+	csi := c.info.CSI
 	publishContext := map[string]string{}
 	neverAttached := csi.NeverAttached != nil && csi.NeverAttached(publish.Volume)
 	if c.info.PublishContext != nil && !neverAttached {

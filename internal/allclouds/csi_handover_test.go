@@ -1,6 +1,7 @@
 package allclouds
 
 import (
+	"errors"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -12,47 +13,61 @@ import (
 )
 
 func TestAFormerLeadersDetachThatIsStillOnItsWayUndoesNoPublish(t *testing.T) {
-	inMemory(t, &volumestest.Options{OperationTime: time.Second}, func(r *rig, cloud *volumestest.Cloud) {
-		attachment := r.published(r.node, r.volume, nil)
-		attachment.DeletedAt = time.Now()
-		r.withCluster(attachment)
-		var lost atomic.Bool
-		cloud.SetFaults(func(request volumestest.Request) volumestest.Fault {
-			if request.Write && lost.CompareAndSwap(false, true) {
-				go r.kill()
-				return volumestest.Fault{Kind: volumestest.ServeLate, Delay: 25 * time.Second}
-			}
-			return volumestest.Fault{}
-		})
-		if r.unpublish() == nil {
-			r.Fatal("the former leader finished")
-		}
+	// A lease is often lost in an outage of the API server, from which the cache recovers last.
+	for name, clusterErr := range map[string]error{"cluster is read": nil, "cluster cannot be read": errors.New("connection refused")} {
+		t.Run(name, func(t *testing.T) {
+			inMemory(t, &volumestest.Options{OperationTime: time.Second}, func(r *rig, cloud *volumestest.Cloud) {
+				attachment := r.published(r.node, r.volume, nil)
+				attachment.DeletedAt = time.Now()
+				cluster := r.withCluster(attachment)
+				var lost atomic.Bool
+				cloud.SetFaults(func(request volumestest.Request) volumestest.Fault {
+					if request.Write && lost.CompareAndSwap(false, true) {
+						go r.kill()
+						return volumestest.Fault{Kind: volumestest.ServeLate, Delay: 25 * time.Second}
+					}
+					return volumestest.Fault{}
+				})
+				if r.unpublish() == nil {
+					r.Fatal("the former leader finished")
+				}
 
-		time.Sleep(5 * time.Second)
-		r.restart()
-		r.must(r.unpublish())
-		r.converge(r.publish)
-		r.wantToStay(r.node)
-	})
+				time.Sleep(5 * time.Second)
+				r.restart()
+				cluster.err = clusterErr
+				r.must(r.unpublish())
+				cluster.err = nil
+				r.converge(r.publish)
+				r.wantToStay(r.node)
+			})
+		})
+	}
 }
 
 func TestAnUnpublishEndsOnlyWhenItsLostRequestCannotArrive(t *testing.T) {
-	inMemory(t, &volumestest.Options{OperationTime: time.Second}, func(r *rig, cloud *volumestest.Cloud) {
-		r.converge(r.publish)
-		var lost atomic.Bool
-		cloud.SetFaults(func(request volumestest.Request) volumestest.Fault {
-			if request.Write && lost.CompareAndSwap(false, true) {
-				return volumestest.Fault{Kind: volumestest.ServeLate, Delay: 25 * time.Second}
-			}
-			return volumestest.Fault{}
-		})
-		r.wantError(r.unpublish(), codes.DeadlineExceeded, "may still arrive")
-		r.converge(r.unpublish)
+	for name, unpublish := range map[string]func(*rig) error{
+		"from its node":   (*rig).unpublish,
+		"from every node": func(r *rig) error { return r.unpublishPair("", r.volume) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			inMemory(t, &volumestest.Options{OperationTime: time.Second}, func(r *rig, cloud *volumestest.Cloud) {
+				r.converge(r.publish)
+				var lost atomic.Bool
+				cloud.SetFaults(func(request volumestest.Request) volumestest.Fault {
+					if request.Write && lost.CompareAndSwap(false, true) {
+						return volumestest.Fault{Kind: volumestest.ServeLate, Delay: 25 * time.Second}
+					}
+					return volumestest.Fault{}
+				})
+				r.wantError(unpublish(r), codes.DeadlineExceeded, "may still arrive")
+				r.converge(func() error { return unpublish(r) })
 
-		r.restart()
-		r.must(r.publish())
-		r.wantToStay(r.node)
-	})
+				r.restart()
+				r.must(r.publish())
+				r.wantToStay(r.node)
+			})
+		})
+	}
 }
 
 func TestALeadersOwnSlowUnpublishDelaysNoPublish(t *testing.T) {

@@ -10,8 +10,9 @@ import (
 )
 
 var (
-	// CSI returns the provider's knowledge of CSI, which is zero if it has none.
-	CSI = link.CSI.(func(*volumes.Client) volumes.CSI)
+	// Info returns what the driver told the client, with the default LateEffect if it gave
+	// none. Its CSI is never nil, and must not be changed.
+	Info = link.Info.(func(*volumes.Client) volumes.DriverInfo)
 
 	// Driver returns the client's driver, for the methods that do no I/O.
 	Driver = link.Driver.(func(*volumes.Client) volumes.Driver)

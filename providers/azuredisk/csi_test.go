@@ -16,7 +16,7 @@ import (
 // publish makes the attach that a CSI server would.
 func (r *rig) publish(publish volumes.CSIPublish, request volumes.AttachRequest) (volumes.VolumeResult, error) {
 	var prepared volumes.Intent
-	if err := private.CSI(r.Client).Prepare(publish, &prepared); err != nil {
+	if err := private.Info(r.Client).CSI.Prepare(publish, &prepared); err != nil {
 		return volumes.VolumeResult{}, err
 	}
 	return r.Client.AttachOne(r.Ctx, private.Publish(request, prepared.CSI.Defaults, nil))

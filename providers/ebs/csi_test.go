@@ -21,7 +21,7 @@ import (
 
 func TestMultiWriterFilesystemIsRefused(t *testing.T) {
 	simulate(t, ebssim.Options{}, func(r *rig) {
-		prepare := private.CSI(r.Client).Prepare
+		prepare := private.Info(r.Client).CSI.Prepare
 		r.WantErr(prepare(volumes.CSIPublish{MultiNode: true, MultiWriter: true, Filesystem: true}, nil), volumes.ErrUnsupported, backoff.Permanent)
 		r.Must(prepare(volumes.CSIPublish{MultiNode: true, MultiWriter: true}, nil))
 		r.Must(prepare(volumes.CSIPublish{Filesystem: true}, nil))

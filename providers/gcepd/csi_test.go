@@ -31,7 +31,7 @@ func TestCSIPrepare(t *testing.T) {
 		} {
 			var attach volumes.Intent
 			test.publish.Node = homeNode
-			err := private.CSI(r.Client).Prepare(test.publish, &attach)
+			err := private.Info(r.Client).CSI.Prepare(test.publish, &attach)
 			if attach.Force != test.force || errors.Is(err, volumes.ErrUnsupported) != test.refused {
 				r.Errorf("%+v: Force is %v and the error %v", test.publish, attach.Force, err)
 			}
@@ -69,7 +69,7 @@ func TestCSIListsTheRepairedHandle(t *testing.T) {
 			"projects/q/zones/UNSPECIFIED/disks/d":             "",
 			"projects/UNSPECIFIED/zones/z-a/disks/":            "",
 		} {
-			equal(r, string(handle), private.CSI(r.Client).ListedAs(homeNode, handle), want)
+			equal(r, string(handle), private.Info(r.Client).CSI.ListedAs(homeNode, handle), want)
 		}
 	})
 }

@@ -19,7 +19,7 @@ const queryUUID = "QueryVirtualDiskUuid"
 // published returns the ID that a publish of the path is pinned by.
 func (r rig) published(node volumes.NodeID, path volumes.VolumeID) volumes.VolumeID {
 	publishContext, code := publish(r, r.Client, node, path, oneWriter)
-	pinned := private.CSI(r.Client).Pin(path, publishContext)
+	pinned := private.Info(r.Client).CSI.Pin(path, publishContext)
 	if pinned == "" {
 		r.Fatalf("%s is not pinned by %v (%v)", path, publishContext, code)
 	}

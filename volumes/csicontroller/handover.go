@@ -16,18 +16,17 @@ import (
 // way. The next leader detaches the volume, and publishes it to the same node for a new pod.
 // The old request then arrives. No read shows a request that has not arrived, so the next
 // leader waits it out. It knows that it may have a predecessor if the VolumeAttachment was
-// deleted well before its own first call.
+// deleted well before its own first call, or cannot be read.
 
-const (
-	// promptCall is how soon a leading sidecar acts on a deletion. Timestamps are cut to the
-	// second, and a standby takes 5 s by default to notice that the lease is free.
-	promptCall = 3 * time.Second
-	// lateRequest is the default of volumes.DriverInfo LateEffect, which all four providers use.
-	lateRequest = 30 * time.Second
-)
+// promptCall is how soon a leading sidecar acts on a deletion. Timestamps are cut to the
+// second, and a standby takes up to 5 s by default to notice that the lease is free.
+const promptCall = 3 * time.Second
 
 // deletions remembers the VolumeAttachments that the server was asked to unpublish.
 type deletions struct {
+	// lateEffect is how long a request may be on its way.
+	lateEffect time.Duration
+
 	mu    sync.Mutex
 	pairs expiring.Map[pair, deletion]
 }
@@ -47,11 +46,22 @@ func (d *deletions) note(a VolumeAttachment) (first bool) {
 	if first = !known.requested.Equal(a.DeletedAt); first {
 		known.requested = a.DeletedAt
 		if now.Sub(a.DeletedAt) > promptCall {
-			known.quietAt = now.Add(lateRequest)
+			known.quietAt = now.Add(d.lateEffect)
 		}
 	}
 	d.pairs.Put(a.pair(), known, now)
 	return first
+}
+
+// noteUnread stands in for note when the cluster cannot be read. That is a likely time for
+// the lease to have moved.
+func (d *deletions) noteUnread(p pair) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	now := time.Now()
+	known, _ := d.pairs.Get(p, now)
+	known.quietAt = now.Add(d.lateEffect)
+	d.pairs.Put(p, known, now)
 }
 
 // awaitQuiet returns once no predecessor's detach of the pair can arrive.
@@ -68,17 +78,21 @@ func (d *deletions) awaitQuiet(ctx context.Context, p pair) error {
 	return nil
 }
 
-// detachForGood succeeds only once no request of this server's can detach the volume again.
-// A retry may have succeeded while the first request is still on its way. The client would
-// hold back its own next attach, but the next publish may be another replica's.
-func (s *Server) detachForGood(ctx context.Context, detach volumes.DetachRequest) detached {
-	var quietAt time.Time // The detach returns after the last call of the function.
-	result := s.detach(sent.NotifyLostDetach(ctx, func(until time.Time) { quietAt = until }), detach)
-	if result.err != nil || quietAt.IsZero() {
-		return result
+// detachForGood runs detach, and succeeds only once no request of this server's can detach the
+// volume again. A retry may have succeeded while the first request is still on its way. The
+// client would hold back its own next attach, but the next publish may be another replica's.
+func detachForGood(ctx context.Context, detach func(context.Context) error) error {
+	var quietAt time.Time // detach returns after the last call of noteLost.
+	noteLost := func(until time.Time) {
+		if until.After(quietAt) {
+			quietAt = until
+		}
+	}
+	if err := detach(sent.NotifyLostDetach(ctx, noteLost)); err != nil || quietAt.IsZero() {
+		return err
 	}
 	if err := backoff.Sleep(ctx, time.Until(quietAt)); err != nil {
-		result.err = volumes.Unconfirmed(fmt.Errorf("detached, but a request that had no reply may still arrive: %w", err))
+		return volumes.Unconfirmed(fmt.Errorf("detached, but a request that had no reply may still arrive: %w", err))
 	}
-	return result
+	return nil
 }

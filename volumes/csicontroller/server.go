@@ -58,9 +58,10 @@ func New(client *volumes.Client, opts *Options) (*Server, error) {
 	if client == nil {
 		return nil, errors.New("csicontroller: the client is nil")
 	}
+	info := private.Info(client)
 	s := &Server{
-		client: client, provider: private.CSI(client), log: client.Logger(),
-		published: newPairSet(maxPairs), unattached: newPairSet(maxPairs),
+		client: client, provider: *info.CSI, log: client.Logger(),
+		published: newPairSet(maxPairs), unattached: newPairSet(maxPairs), deletions: deletions{lateEffect: info.LateEffect},
 	}
 	s.detaches.since.Life, s.deletions.pairs.Life = pendingDetachTTL, pendingDetachTTL
 	if opts != nil {

@@ -83,7 +83,7 @@ func (s *Server) findClaim(ctx context.Context, query VolumeAttachmentQuery, ask
 			others = append(others, a)
 		}
 	}
-	if identifyMayCall := private.Driver(s.client).Info().Identify != nil; identifyMayCall {
+	if identifyMayCall := private.Info(s.client).Identify != nil; identifyMayCall {
 		if others, err = s.onHolder(ctx, holder, others); err != nil {
 			return "", err
 		}

@@ -80,13 +80,20 @@ func (s *Server) detachPublished(ctx context.Context, asked pair, detach volumes
 	if attachment != nil && !attachment.DeletedAt.IsZero() && s.deletions.note(*attachment) {
 		s.detaches.clear(pair{detach.Node, detach.Volume}) // Any time on record is an earlier deletion's.
 	}
-	result := s.detachForGood(ctx, detach)
-	if errors.Is(result.err, volumes.ErrInvalidID) && clusterErr == nil {
-		wasPublished := attachment != nil && attachment.Attached
-		return s.unpublishInvalid(ctx, pair{detach.Node, detach.Volume}, wasPublished || s.published.has(asked), result.err)
+	if clusterErr != nil {
+		s.deletions.noteUnread(asked)
 	}
-	if result.err != nil {
-		return statusOf(result.err)
+	var result detached
+	err := detachForGood(ctx, func(ctx context.Context) error {
+		result = s.detach(ctx, detach)
+		return result.err
+	})
+	if errors.Is(err, volumes.ErrInvalidID) && clusterErr == nil {
+		wasPublished := attachment != nil && attachment.Attached
+		return s.unpublishInvalid(ctx, pair{detach.Node, detach.Volume}, wasPublished || s.published.has(asked), err)
+	}
+	if err != nil {
+		return statusOf(err)
 	}
 	if !result.nodeGone {
 		s.account.noteSign()
@@ -161,7 +168,11 @@ func (s *Server) detachEverywhere(ctx context.Context, detach volumes.DetachRequ
 		requests[i] = detach
 		requests[i].Node = query.Node
 	}
-	if _, err := s.client.Detach(ctx, requests); err != nil {
+	err = detachForGood(ctx, func(ctx context.Context) error {
+		_, err := s.client.Detach(ctx, requests)
+		return err
+	})
+	if err != nil {
 		return statusOf(err)
 	}
 	return nil

@@ -167,7 +167,7 @@ type driverSet struct {
 }
 
 func driversFor(client *volumes.Client, chosen []string) driverSet {
-	d := driverSet{names: slices.Clone(chosen), neverAttached: private.CSI(client).NeverAttached}
+	d := driverSet{names: slices.Clone(chosen), neverAttached: private.Info(client).CSI.NeverAttached}
 	if len(chosen) == 0 {
 		d.names = CSIDrivers(client.Provider())
 	}

@@ -7,9 +7,9 @@ import "context"
 // Package volumes sets these when it is initialized. Package private has their signatures.
 var (
 	CheckAttach       any
-	CSI               any
 	Driver            any
 	Identify          any
+	Info              any
 	ParseNode         any
 	PowerOffCommand   any
 	Publish           any
