@@ -6,6 +6,7 @@ import (
 	"crypto/tls"
 	"errors"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/attachkit/attachkit/backoff"
@@ -156,9 +157,13 @@ func (g *Gate) sendForCallers(
 	}
 	tracked := g.track(ctx, &request, changes, false)
 	defer tracked.end()
+	var hooks sync.WaitGroup
+	defer hooks.Wait()
 	err = classified(w.opts.Limiter.Do(ctx, request, func(ctx context.Context) error {
 		tracked.admit()
-		w.asDriver(func() { open = w.pickWanted(changes, event) })
+		// Nothing may block between here and the send. A slow hook would hold the request
+		// until its callers had left, so the hooks run beside it.
+		w.locked(hooks.Go, func() { open = w.pickWanted(changes, event) })
 		if len(open) == 0 {
 			return ErrWithdrawn
 		}

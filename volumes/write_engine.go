@@ -74,7 +74,7 @@ func newWriter(s *shared) *writer {
 // errRetrying carries a class, without the retry-after of the error that it is from.
 var errRetrying = errors.New("retrying")
 
-// step gives the engine one event. It runs inside asDriver or asCaller.
+// step gives the engine one event. It runs under the lock.
 func (w *writer) step(event writes.Event) {
 	for _, effect := range w.engine.Step(time.Now(), event) {
 		w.carryOut(effect)
@@ -154,17 +154,17 @@ func (w *writer) carryOut(effect writes.Effect) {
 }
 
 // asDriver runs f under the lock, for the client's or the driver's goroutine, which then
-// runs any hooks. It and asCaller are the only ways to the engine.
-func (w *writer) asDriver(f func()) {
-	w.mu.Lock()
-	defer w.unlock(func(hooks func()) { hooks() })
-	f()
-}
+// runs any hooks.
+func (w *writer) asDriver(f func()) { w.locked(func(hooks func()) { hooks() }, f) }
 
 // asCaller is asDriver for a caller's goroutine, which no hook may hold up.
-func (w *writer) asCaller(f func()) {
+func (w *writer) asCaller(f func()) { w.locked(func(hooks func()) { go hooks() }, f) }
+
+// locked is the only way to the engine. It runs f under the lock, and then hands any
+// hooks to runHooks.
+func (w *writer) locked(runHooks func(func()), f func()) {
 	w.mu.Lock()
-	defer w.unlock(func(hooks func()) { go hooks() })
+	defer w.unlock(runHooks)
 	f()
 }
 

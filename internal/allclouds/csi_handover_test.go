@@ -1,6 +1,7 @@
 package allclouds
 
 import (
+	"context"
 	"errors"
 	"strings"
 	"sync/atomic"
@@ -9,6 +10,7 @@ import (
 
 	"google.golang.org/grpc/codes"
 
+	"github.com/attachkit/attachkit/volumes"
 	"github.com/attachkit/attachkit/volumes/volumestest"
 )
 
@@ -68,6 +70,32 @@ func TestAnUnpublishEndsOnlyWhenItsLostRequestCannotArrive(t *testing.T) {
 			})
 		})
 	}
+}
+
+// A hook may block for as long as a log pipe is full.
+func TestASlowHookHoldsNoWriteUntilItsCallerHasLeft(t *testing.T) {
+	onEveryCloud(t, func(r *rig) {
+		r.converge(r.publish)
+		driver, err := r.cloud.NewDriver()
+		r.must(err)
+		var blocked atomic.Bool
+		former, err := volumes.New(driver, &volumes.Options{Hooks: volumes.Hooks{Progress: func(e volumes.ProgressEvent) {
+			if e.Sent && blocked.CompareAndSwap(false, true) {
+				time.Sleep(4 * time.Minute)
+			}
+		}}})
+		r.must(err)
+		defer func() { r.must(former.Shutdown(r.Context())) }()
+		ctx, cancel := context.WithTimeout(r.Context(), sidecarTimeout)
+		defer cancel()
+		if _, err := former.DetachOne(ctx, volumes.DetachRequest{Node: r.node, Volume: r.volume}); !errors.Is(err, volumes.ErrUnconfirmed) {
+			r.Fatalf("the former leader's detach returned %v", err)
+		}
+
+		r.converge(r.unpublish)
+		r.converge(r.publish)
+		r.wantToStay(r.node)
+	})
 }
 
 func TestALeadersOwnSlowUnpublishDelaysNoPublish(t *testing.T) {
