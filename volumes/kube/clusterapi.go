@@ -35,7 +35,6 @@ const (
 
 	clusterAPIGroup  = "cluster.x-k8s.io"
 	clusterNameLabel = "cluster.x-k8s.io/cluster-name"
-	preDrainPrefix   = "pre-drain.delete.hook.machine.cluster.x-k8s.io"
 	// skipDetachWait is how a user tells Cluster API not to wait for a Machine's volumes.
 	skipDetachWait = "machine.cluster.x-k8s.io/exclude-wait-for-node-volume-detach"
 
@@ -116,12 +115,13 @@ func (c ClusterAPI) Check(ctx context.Context) error {
 // gets [MachineGateAnnotation] once it has a VM in scope. cluster is the one that has the
 // Nodes. opts may be nil.
 //
-// Cluster API evicts nothing more once it has reached the hook, and waits there without a
-// timeout. So from then on the gate lets go if the VM's disks outlive it, after up to 2
-// minutes for a detach that is under way. If a disk would be destroyed, or the cloud cannot
-// be read, it holds and warns. It lets go without a check if the Machine has Cluster API's
-// exclude-wait-for-node-volume-detach annotation, or if the whole Cluster is being deleted,
-// and never puts the hook back on a Machine that is being deleted.
+// The hook stays until Cluster API has reached it, since a pod can arrive at any time during a
+// drain. Cluster API then evicts nothing more, and waits without a timeout. So the gate lets go
+// if the VM's disks outlive it, after up to 2 minutes for a detach or an attach that is under
+// way. If a disk would be destroyed, or the cloud cannot be read, it holds and warns. It lets
+// go without a check if the Machine has Cluster API's exclude-wait-for-node-volume-detach
+// annotation, or if the whole Cluster is being deleted, and never puts the hook back on a
+// Machine that is being deleted.
 //
 // Call [RemoveMachineGate] when the gate is uninstalled.
 func NewMachineGate(drainer *Drainer, cluster kubernetes.Interface, machines ClusterAPI, opts *ScaleDownGateOptions) (*ScaleDownGate, error) {
@@ -140,20 +140,41 @@ func NewMachineGate(drainer *Drainer, cluster kubernetes.Interface, machines Clu
 // RemoveMachineGate takes [MachineGateAnnotation] off every Machine of the Cluster.
 // Call it after the gate has stopped for good, or no Machine can be deleted.
 func RemoveMachineGate(ctx context.Context, machines ClusterAPI) error {
-	if err := machines.validate(); err != nil {
-		return err
+	_, err := machines.unhook(ctx, func(*unstructured.Unstructured) bool { return false })
+	return err
+}
+
+// SuspendMachineGate is [RemoveMachineGate] for a gate that may come back. A Machine that is
+// being deleted keeps the hook, which may be all that protects its disks. The error names those.
+func SuspendMachineGate(ctx context.Context, machines ClusterAPI) error {
+	kept, err := machines.unhook(ctx, func(machine *unstructured.Unstructured) bool { return machine.GetDeletionTimestamp() != nil })
+	if len(kept) > 0 {
+		err = errors.Join(err, fmt.Errorf("kube: these Machines are being deleted, and keep the hook: %s", brief(strings.Join(kept, ", "))))
 	}
-	resource, list, err := machines.listMachines(ctx)
+	return err
+}
+
+// unhook takes the hook off all Machines but those that keep it, which it returns.
+func (c ClusterAPI) unhook(ctx context.Context, keeps func(*unstructured.Unstructured) bool) (kept []string, err error) {
+	if err := c.validate(); err != nil {
+		return nil, err
+	}
+	resource, list, err := c.listMachines(ctx)
 	if err != nil {
-		return err
+		return nil, err
 	}
-	var held []string
+	var released []string
 	for i := range list.Items {
-		if _, ok := list.Items[i].GetAnnotations()[MachineGateAnnotation]; ok {
-			held = append(held, list.Items[i].GetName())
+		machine := &list.Items[i]
+		switch _, held := machine.GetAnnotations()[MachineGateAnnotation]; {
+		case !held:
+		case keeps(machine):
+			kept = append(kept, machine.GetName())
+		default:
+			released = append(released, machine.GetName())
 		}
 	}
-	return releaseAll(ctx, &machineHook{ClusterAPI: machines, resource: resource}, held)
+	return kept, releaseAll(ctx, &machineHook{ClusterAPI: c, resource: resource}, released)
 }
 
 // machineHook is the hook for Cluster API. Its keys are Machine names.
@@ -248,7 +269,6 @@ func (h *machineHook) lookup(name string) (gated, bool) {
 	if deleted != nil {
 		object.since, object.detachDeadline = deleted.Time, detachDeadlineOf(machine)
 	}
-	closedToPods := !registered || node.Spec.Unschedulable
 	switch covered := h.covers(node, registered, owner); {
 	case h.isClusterDeleting():
 		object.phase, object.why = phaseExempt, "the whole Cluster is being deleted"
@@ -272,8 +292,6 @@ func (h *machineHook) lookup(name string) (gated, bool) {
 		object.phase, object.outOfScope = phaseLastStep, !covered
 	case !covered:
 		return gated{}, false
-	case closedToPods && !hasPreDrainHook(annotations):
-		object.phase = phaseLeaving
 	default:
 		object.phase = phasePending
 	}
@@ -322,17 +340,8 @@ func nodeRefOf(machine *unstructured.Unstructured) string {
 	return name
 }
 
-func hasPreDrainHook(annotations map[string]string) bool {
-	for key := range annotations {
-		if strings.HasPrefix(key, preDrainPrefix) {
-			return true
-		}
-	}
-	return false
-}
-
 // isAtPreTerminateHook reports whether Cluster API says that it waits for the hook,
-// in the conditions of either version. A Node that it did not drain is not cordoned.
+// in the conditions of either version.
 func isAtPreTerminateHook(machine *unstructured.Unstructured) bool {
 	conditions, _, _ := unstructured.NestedSlice(machine.Object, "status", "conditions")
 	for _, item := range conditions {

@@ -8,7 +8,10 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	clienttesting "k8s.io/client-go/testing"
 
 	"github.com/attachkit/attachkit/volumes"
 	"github.com/attachkit/attachkit/volumes/kube"
@@ -127,6 +130,26 @@ func TestAttachmentOfADeletedNodeIsDeletedOnceItsPodHasGone(t *testing.T) {
 			db.wantEvent("old", "AttachmentDeleted", "db-on-old")
 		})
 	}
+}
+
+// A new VM's attach reuses the object, and the informers may show neither that nor its Node and pod.
+func TestAttachmentIsDeletedOnlyAsItWasChecked(t *testing.T) {
+	withOrphan(t, memoryCloud, func(db *workload) {
+		attachments := db.cluster.StorageV1().VolumeAttachments()
+		attachment, err := attachments.Get(db.Context(), "db-on-old", metav1.GetOptions{})
+		must(db, err)
+		attachment.ResourceVersion = "7"
+		must(db, errorOf(attachments.Update(db.Context(), attachment, metav1.UpdateOptions{})))
+		db.cluster.PrependReactor("delete", "volumeattachments", func(action clienttesting.Action) (bool, runtime.Object, error) {
+			version := action.(clienttesting.DeleteAction).GetDeleteOptions().Preconditions.ResourceVersion
+			return version != nil && *version == "7", nil, apierrors.NewConflict(action.GetResource().GroupResource(), "db-on-old", nil)
+		})
+		must(db, db.cloud.DeleteNode("old"))
+		db.deleteNode("old")
+		db.deletePod()
+		db.runFailover(nil)
+		db.wantAttachment(time.Minute, true)
+	})
 }
 
 // lingering shows a gone VM's disks as still on it, as EC2 can.

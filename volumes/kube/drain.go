@@ -151,6 +151,9 @@ func (nv *nodeVolumes) read(ctx context.Context, maxAge time.Duration) volumes.N
 	if vm.Err != nil {
 		return volumes.NodeResult{Err: vm.Err}
 	}
+	if vm.State == volumes.NodeGone && nv.hasLocalVolume() && !nv.evidence.sightingOf(nv.currentNode()).isVouchedFor() {
+		return volumes.NodeResult{Err: errNoDiskToLookUp}
+	}
 	nv.recheckDeleteWithNode(ctx, vm)
 	return vm
 }

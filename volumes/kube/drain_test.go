@@ -169,18 +169,21 @@ func TestDaemonSetVolumesAreLeftOut(t *testing.T) {
 	})
 }
 
+func pinned(pv *corev1.PersistentVolume, key, value string) *corev1.PersistentVolume {
+	pv.Spec.NodeAffinity = &corev1.VolumeNodeAffinity{Required: &corev1.NodeSelector{NodeSelectorTerms: []corev1.NodeSelectorTerm{{
+		MatchExpressions: []corev1.NodeSelectorRequirement{{Key: key, Operator: corev1.NodeSelectorOpIn, Values: []string{value}}},
+	}}}}
+	return pv
+}
+
+func newLocalPV(name string) *corev1.PersistentVolume {
+	pv := newPV(name, "", "")
+	pv.Spec.PersistentVolumeSource = corev1.PersistentVolumeSource{Local: &corev1.LocalVolumeSource{Path: "/mnt/nvme0"}}
+	return pv
+}
+
 func TestLocalVolumeIsAtRiskForAsLongAsItIsClaimed(t *testing.T) {
-	pinned := func(pv *corev1.PersistentVolume, key, value string) *corev1.PersistentVolume {
-		pv.Spec.NodeAffinity = &corev1.VolumeNodeAffinity{Required: &corev1.NodeSelector{NodeSelectorTerms: []corev1.NodeSelectorTerm{{
-			MatchExpressions: []corev1.NodeSelectorRequirement{{Key: key, Operator: corev1.NodeSelectorOpIn, Values: []string{value}}},
-		}}}}
-		return pv
-	}
-	local := func() *corev1.PersistentVolume {
-		pv := newPV("data", "", "")
-		pv.Spec.PersistentVolumeSource = corev1.PersistentVolumeSource{Local: &corev1.LocalVolumeSource{Path: "/mnt/nvme0"}}
-		return pv
-	}
+	local := func() *corev1.PersistentVolume { return newLocalPV("data") }
 	optedOut, released := pinned(local(), corev1.LabelHostname, "host"), pinned(local(), corev1.LabelHostname, "host")
 	optedOut.Annotations, released.Status.Phase = map[string]string{kube.OptOutKey: "true"}, corev1.VolumeReleased
 	for name, c := range map[string]struct {
@@ -190,6 +193,8 @@ func TestLocalVolumeIsAtRiskForAsLongAsItIsClaimed(t *testing.T) {
 		"in use":             {local(), true, true},
 		"its pod is evicted": {pinned(local(), corev1.LabelHostname, "host"), false, true},
 		"a local CSI driver": {pinned(newPV("data", "topolvm.io", "lv"), "topology.topolvm.io/node", "old"), false, true},
+		"by its own label":   {pinned(local(), "disk-id", "7"), false, true},
+		"by a shared label":  {pinned(local(), corev1.LabelTopologyZone, "zone-a"), false, false},
 		"another node's":     {pinned(local(), corev1.LabelHostname, "other"), false, false},
 		"a zone's":           {pinned(newPV("data", "nfs.csi.k8s.io", "share"), corev1.LabelTopologyZone, "zone-a"), true, false},
 		"released":           {released, false, false},
@@ -197,8 +202,10 @@ func TestLocalVolumeIsAtRiskForAsLongAsItIsClaimed(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			inMemory(t, &kube.DrainOptions{Drivers: []string{testDriver}}, func(r *rig) {
-				r.node.Labels = map[string]string{corev1.LabelHostname: "host", "topology.topolvm.io/node": "old", corev1.LabelTopologyZone: "zone-a"}
-				if r.add(c.pv); c.inUse {
+				r.node.Labels = map[string]string{corev1.LabelHostname: "host", "topology.topolvm.io/node": "old", corev1.LabelTopologyZone: "zone-a", "disk-id": "7"}
+				neighbour := newNode("neighbour", "neighbour")
+				neighbour.Labels = map[string]string{corev1.LabelTopologyZone: "zone-a"}
+				if r.add(neighbour, c.pv); c.inUse {
 					r.add(newPod("db", "old", "data"))
 				}
 				if !c.atRisk {

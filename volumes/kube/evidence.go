@@ -174,7 +174,7 @@ func (e *evidence) doubt(ctx context.Context, node *corev1.Node, limits goneLimi
 	if err := e.doubtCredentials(ctx, s); err != nil {
 		return err
 	}
-	if !s.wasShown() && !s.diskShown {
+	if !s.wasShown() {
 		if err := e.findDisk(ctx, node); err != nil {
 			return err
 		}
@@ -188,7 +188,7 @@ func (e *evidence) doubt(ctx context.Context, node *corev1.Node, limits goneLimi
 // findDisk is doubtDisks, and remembers a success, since a gate goes on asking.
 func (e *evidence) findDisk(ctx context.Context, node *corev1.Node) error {
 	disks := e.disks(node)
-	if len(disks) == 0 {
+	if len(disks) == 0 || e.sightingOf(node).diskShown {
 		return nil
 	}
 	if err := doubtDisks(ctx, e.client, vmOf(node), disks); err != nil {

@@ -242,9 +242,12 @@ func (w *nodeFailover) confirm(ctx context.Context, node *corev1.Node, query vol
 		return second, false
 	}
 	if gone {
-		if err := w.drainer.evidence.doubt(ctx, node, w.limits); err != nil {
+		if err := w.doubtGone(ctx, node); err != nil {
 			return withhold(err)
 		}
+	}
+	if err := w.doubtHolders(ctx, node); err != nil {
+		return withhold(err)
 	}
 	return second, true
 }

@@ -24,6 +24,48 @@ func (nv *nodeVolumes) hasDiskToMove() bool {
 	return false
 }
 
+// doubtGone adds to the rule in gone.go, since failover takes a VM's volumes away.
+func (w *nodeFailover) doubtGone(ctx context.Context, node *corev1.Node) error {
+	evidence := w.drainer.evidence
+	if err := evidence.doubt(ctx, node, w.limits); err != nil {
+		return err
+	}
+	// Even a VM that was shown may only have moved out of sight, with its disks. If they died
+	// with it instead, there is nothing to move.
+	if err := evidence.findDisk(ctx, node); err != nil {
+		return err
+	}
+	if !evidence.sightingOf(node).isVouchedFor() && w.drainer.usesOtherStorage(node) {
+		return errNoDiskToLookUp
+	}
+	return nil
+}
+
+// doubtHolders requires any other VM that the Node's VolumeAttachments name to be off too. A
+// providerID cannot be changed, so it goes out of date when a new VM takes the Node over.
+func (w *nodeFailover) doubtHolders(ctx context.Context, node *corev1.Node) error {
+	scope := w.drainer.scope
+	checked := map[volumes.NodeKey]bool{scope.refOf(node).Key: true}
+	for _, e := range w.volumesOf(node).entries {
+		if !e.inCloud || e.attachment == nil {
+			continue
+		}
+		holder := w.holderOf(e.attachment, node)
+		key := scope.refOf(holder).Key
+		if checked[key] {
+			continue
+		}
+		checked[key] = true
+		switch vm := w.readIn(ctx, cohort{window: gatherWindow}, holder, volumes.Query{Node: vmOf(holder)}); {
+		case vm.Err != nil:
+			return fmt.Errorf("%s was attached to %s, which could not be read: %w", e.name(), vmOf(holder), vm.Err)
+		case !isStoppedOrGone(vm.State):
+			return fmt.Errorf("%s was attached to %s, which is %v; the Node's providerID may be out of date", e.name(), vmOf(holder), vm.State)
+		}
+	}
+	return nil
+}
+
 // untaintBlocker describes the pod or volumes that must leave before the taint is
 // removed, or returns "". Pods that tolerate the taint stay, and so do their
 // volumes and the VM's own disks.
@@ -92,14 +134,14 @@ func (w *nodeFailover) orphans() (vm *corev1.Node, orphans []*entry) {
 	return vm, orphans
 }
 
-// holderOf returns a stand-in for an attachment's VM, or nil. The ID that was saved on the
-// attachment comes first, since the name may have passed to another VM since.
-func (w *nodeFailover) holderOf(attachment *storagev1.VolumeAttachment, departed *corev1.Node) *corev1.Node {
+// holderOf returns a stand-in for an attachment's VM, or else node, which may be nil. The ID that
+// was saved on the attachment comes first, since the name may have passed to another VM since.
+func (w *nodeFailover) holderOf(attachment *storagev1.VolumeAttachment, node *corev1.Node) *corev1.Node {
 	saved, _ := AttachmentNodeID(attachment)
 	if holder := standIn(w.name, saved); w.drainer.scope.checkProviderID(holder) == nil {
 		return holder
 	}
-	return departed
+	return node
 }
 
 func (w *nodeFailover) deleteAttachmentsIfFree(ctx context.Context) {
@@ -146,8 +188,9 @@ func (w *nodeFailover) deleteAttachments(ctx context.Context, node *corev1.Node,
 		if w.isPaused() || !slices.ContainsFunc(orphans, func(now *entry) bool { return now.VolumeAttachment == e.VolumeAttachment }) {
 			continue
 		}
-		// The name is made from the volume and the Node's name, so a new attachment has the same.
-		opts := metav1.DeleteOptions{Preconditions: &metav1.Preconditions{UID: &e.attachment.UID}}
+		// The name is made from the volume and the Node's name, so a new VM's attachment has the
+		// same, and may even be the same object.
+		opts := metav1.DeleteOptions{Preconditions: &metav1.Preconditions{UID: &e.attachment.UID, ResourceVersion: &e.attachment.ResourceVersion}}
 		if err := w.api.StorageV1().VolumeAttachments().Delete(ctx, e.VolumeAttachment, opts); err != nil {
 			return err
 		}

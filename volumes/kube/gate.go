@@ -6,7 +6,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"slices"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
@@ -23,7 +22,7 @@ const (
 	fastRechecks             = 60
 	// checkTimeout is the client's own limit on one request.
 	checkTimeout = time.Minute
-	// maxDetachWait is how long a detach that is under way holds a VM whose disks survive it.
+	// maxDetachWait is how long a detach or an attach that is under way holds a VM whose disks survive it.
 	// It is what the attach-detach controller allows one attempt.
 	maxDetachWait = 2 * time.Minute
 	// abandonedAfter leaves another client's gate the time to let go of a VM by itself.
@@ -94,7 +93,8 @@ type gatePhase int
 const (
 	// phaseStaying is an object that is not being removed. It gets the annotation.
 	phaseStaying gatePhase = iota
-	// phasePending is one that is to be removed and can still get new pods. It stays as it is.
+	// phasePending is one that is being drained, and could not get the annotation back for a
+	// pod that comes late. It keeps it, and what the drain waits for is reported.
 	phasePending
 	// phaseLeaving is one that is being removed. It keeps the annotation until the VM
 	// is safe to delete.
@@ -205,8 +205,6 @@ func (w *objectGate) sync(ctx context.Context) time.Duration {
 			return w.nextPoll()
 		}
 		return untilChanged
-	case phasePending:
-		return slowRecheck // Only the timeout can end this without a change.
 	case phaseExempt:
 		if !w.object.held {
 			return untilChanged
@@ -238,6 +236,9 @@ func (w *objectGate) holdOrRelease(ctx context.Context) time.Duration {
 	v := w.check(ctx)
 	switch {
 	case ctx.Err() != nil:
+	case v.reason == ReasonDeletionAllowed && w.object.phase == phasePending:
+		w.events.clearState(w.key)
+		v.waitsForCluster = true
 	case v.reason == ReasonDeletionAllowed && w.object.held:
 		err := w.writes.writeWhileTrue(ctx, ordinary, time.Now(), func() (time.Time, bool) {
 			v = w.check(ctx)
@@ -248,7 +249,7 @@ func (w *objectGate) holdOrRelease(ctx context.Context) time.Duration {
 		}
 	case v.reason == ReasonDeletionAllowed:
 		w.events.clearState(w.key)
-	case v.reason == ReasonVMUnreadable && !w.object.held:
+	case v.vanishing && !w.object.held:
 		// A VM that is being deleted reads as gone while its Node is still ready.
 	default:
 		if w.object.held || w.setHeld(ctx, urgent, true) {
@@ -268,6 +269,8 @@ type verdict struct {
 	message string
 	// waitsForCluster reports that an event will come before the verdict can change.
 	waitsForCluster bool
+	// vanishing reports a VM that is gone in doubt, and has no pod's volume left to wait for.
+	vanishing bool
 }
 
 func (w *objectGate) check(ctx context.Context) verdict {
@@ -279,21 +282,24 @@ func (w *objectGate) check(ctx context.Context) verdict {
 	status, err := w.drainer.check(ctx, t)
 	switch {
 	case err != nil:
-		return verdict{reason: ReasonVMUnreadable, message: "The VM's disks could not be checked before its deletion: " + err.Error()}
+		return verdict{
+			reason: ReasonVMUnreadable, message: "The VM's disks could not be checked before its deletion: " + err.Error(),
+			vanishing: errors.Is(err, errGoneInDoubt) && !status.heldInCluster(),
+		}
 	case status.SafeToDelete() || status.NodeState == volumes.NodeGone:
 		return verdict{reason: ReasonDeletionAllowed, message: "The VM may be deleted: " + status.String()}
 	case !lastStep && status.Drained():
 		return verdict{reason: ReasonDeletionBlocked, message: "The VM's deletion is blocked: " + status.String()}
 	case !lastStep:
-		return verdict{ReasonDeletionHeld, "The VM's deletion waits: " + status.String(), status.heldInCluster()}
+		return verdict{reason: ReasonDeletionHeld, message: "The VM's deletion waits: " + status.String(), waitsForCluster: status.heldInCluster()}
 	}
 
 	// Nothing more will be evicted. A frozen VM's pods cannot end until it is deleted, so
 	// waiting for them would block its repair.
 	doomed := status.doomed()
 	switch {
-	case slices.ContainsFunc(status.Remaining, Volume.isLeaving) && time.Now().Before(w.detachDeadline()):
-		return verdict{reason: ReasonDeletionHeld, message: "The VM's deletion waits for a detach: " + status.String()}
+	case status.isSettling() && time.Now().Before(w.detachDeadline()):
+		return verdict{reason: ReasonDeletionHeld, message: "The VM's deletion waits for a detach or an attach: " + status.String()}
 	case len(doomed) > 0:
 		return verdict{reason: ReasonDeletionBlocked, message: "The VM's deletion is blocked: it would destroy " + describe(doomed)}
 	default:

@@ -243,7 +243,9 @@ func TestMachineGateHoldsUntilTheCloudShowsTheDisksOff(t *testing.T) {
 				m.wantHeld(time.Hour, "m", true)
 				step()
 			}
-			m.wantHeld(15*time.Second, "m", false)
+			m.wantEvent("old", "DeletionHeld", "db (")
+			m.reachHook("m")
+			m.wantHeld(0, "m", false)
 			m.wantHeld(0, "theirs", false)
 			m.addWorkload("late", m.node)
 			m.wantHeld(time.Minute, "m", false)
@@ -251,38 +253,20 @@ func TestMachineGateHoldsUntilTheCloudShowsTheDisksOff(t *testing.T) {
 	}
 }
 
-func TestMachineGateWaitsUntilNoPodCanArrive(t *testing.T) {
-	condition := func(c map[string]any) func(*management) {
-		return func(m *management) {
-			m.update("m", func(machine *unstructured.Unstructured) {
-				must(m, unstructured.SetNestedSlice(machine.Object, []any{c}, "status", "conditions"))
-			})
-		}
-	}
-	const preDrain = "pre-drain.delete.hook.machine.cluster.x-k8s.io/other"
-	for name, proceed := range map[string]func(*management){
-		"v1beta1 condition": condition(map[string]any{"type": "PreTerminateDeleteHookSucceeded", "status": "False"}),
-		"v1beta2 condition": condition(map[string]any{"type": "Deleting", "status": "True", "reason": "WaitingForPreTerminateHook"}),
-		"cordon": func(m *management) {
-			m.update("m", setAnnotation(preDrain, true))
+func TestMachineGateWaitsUntilClusterAPIHasReachedTheHook(t *testing.T) {
+	for _, version := range []string{"v1beta1", "v1beta2"} {
+		withMachineGate(t, version, nil, func(m *management, _ func()) {
+			m.update("m", markDeleted)
 			m.cordon("old")
 			m.wantHeld(time.Minute, "m", true)
-			m.update("m", setAnnotation(preDrain, false))
-		},
-	} {
-		t.Run(name, func(t *testing.T) {
-			withMachineGate(t, "v1beta2", nil, func(m *management, _ func()) {
-				m.update("m", markDeleted)
-				m.wantHeld(time.Minute, "m", true)
-				proceed(m)
-				m.wantHeld(0, "m", false)
-			})
+			m.reachHook("m")
+			m.wantHeld(0, "m", false)
 		})
 	}
 }
 
 func TestMachineWithoutANode(t *testing.T) {
-	withMachineGate(t, "v1beta2", nil, func(m *management, _ func()) {
+	withFragileMachine(t, func(m *management) {
 		m.addWorkload("db", m.node)
 		for _, node := range []string{"", "deleted", "old"} { // The last is another VM's now.
 			name := "machine-" + node
@@ -290,6 +274,7 @@ func TestMachineWithoutANode(t *testing.T) {
 			must(m, m.cloud.Attach(vm, disk))
 			m.addMachine(name, "prod", node, vm)
 			m.update(name, markDeleted)
+			m.reachHook(name)
 			m.wantHeld(time.Minute, name, true)
 			must(m, m.cloud.Detach(vm, disk))
 			m.wantHeld(2*time.Second, name, false)

@@ -21,6 +21,9 @@ import (
 //   - The credentials still work: since this VM went, they have shown another.
 //   - They have shown this very VM, or else they cover the cluster and show one of its
 //     disks: see census.doubt and doubtDisks.
+//
+// A tool asks for more where a mistake would cost data: see nodeFailover.doubtGone and
+// nodeVolumes.read.
 
 const (
 	// heartbeatWindow is a little over the 5 minutes after which a kubelet posts an

@@ -14,14 +14,57 @@ import (
 // addLocalVolumes adds the claimed volumes that are pinned to the node, whether or not a pod
 // uses them. Their data is as much at stake after the pod has been evicted.
 func (nv *nodeVolumes) addLocalVolumes() {
-	for _, name := range slices.Compact([]string{nv.node.Name, nv.node.Labels[corev1.LabelHostname]}) {
-		for _, pv := range nv.cluster.volumes.by(byPinnedValue, name) {
-			s := sourceOf(&pv.Spec.PersistentVolumeSource)
-			if claimOf(pv) != "" && !nv.drivers.owns(s) && !hasOptedOut(pv) && isPinnedTo(pv, nv.node, name) {
-				nv.entry(entryKey{persistentVolume: pv.Name}, s).local = true
-			}
+	labels := nv.lastLabels()
+	add := func(pv *corev1.PersistentVolume, pins func(corev1.NodeSelectorRequirement) bool) {
+		s := sourceOf(&pv.Spec.PersistentVolumeSource)
+		if claimOf(pv) != "" && !nv.drivers.owns(s) && !hasOptedOut(pv) && everyTermHas(pv, pins) {
+			nv.entry(entryKey{persistentVolume: pv.Name}, s).local = true
 		}
 	}
+	for _, name := range slices.Compact([]string{nv.node.Name, labels[corev1.LabelHostname]}) {
+		for _, pv := range nv.cluster.volumes.by(byPinnedValue, name) {
+			add(pv, func(r corev1.NodeSelectorRequirement) bool {
+				// With no labels to go by, any label may have had the Node's name.
+				mayHaveName := isNameKey(r.Key) || labels[r.Key] == name || len(labels) == 0
+				return mayHaveName && soleValue(r) == name
+			})
+		}
+	}
+	for key, value := range labels {
+		pinned := nv.cluster.volumes.by(byPinnedValue, labelPin(key, value))
+		if len(pinned) == 0 || nv.sharesLabel(key, value) {
+			continue
+		}
+		for _, pv := range pinned {
+			add(pv, func(r corev1.NodeSelectorRequirement) bool { return r.Key == key && soleValue(r) == value })
+		}
+	}
+}
+
+// lastLabels returns the Node's labels, or those that it was last seen with. A VM can outlive its Node.
+func (nv *nodeVolumes) lastLabels() map[string]string {
+	if len(nv.node.Labels) > 0 {
+		return nv.node.Labels
+	}
+	if departed := nv.cluster.departedNode(nv.node.Name); departed != nil {
+		return departed.Labels
+	}
+	return nil
+}
+
+func (nv *nodeVolumes) sharesLabel(key, value string) bool {
+	return slices.ContainsFunc(nv.cluster.nodes.all(), func(other *corev1.Node) bool {
+		return other.Name != nv.node.Name && other.Labels[key] == value
+	})
+}
+
+func (nv *nodeVolumes) hasLocalVolume() bool {
+	for _, e := range nv.entries {
+		if e.local {
+			return true
+		}
+	}
+	return false
 }
 
 // isOnItsUsersVM reports whether a volume is stored on the VM of any pod that uses it.
@@ -45,26 +88,32 @@ func soleValue(r corev1.NodeSelectorRequirement) string {
 	return ""
 }
 
-// pinnedValues returns the values that may be the name of a volume's only Node.
+func isNameKey(key string) bool { return key == metav1.ObjectNameField || key == corev1.LabelHostname }
+
+// labelPin is an index key that no Node's name can equal.
+func labelPin(key, value string) string { return key + "=" + value }
+
+// pinnedValues returns the values that may be the name of a volume's only Node. A local or
+// hostPath volume may be pinned by any other label too, where another's would be a zone.
 func pinnedValues(pv *corev1.PersistentVolume) (values []string) {
 	for _, term := range affinityTerms(pv) {
 		for _, r := range slices.Concat(term.MatchFields, term.MatchExpressions) {
-			if value := soleValue(r); value != "" {
-				values = append(values, value)
+			value := soleValue(r)
+			if value == "" {
+				continue
+			}
+			values = append(values, value)
+			if isOnItsUsersVM(pv) && !isNameKey(r.Key) {
+				values = append(values, labelPin(r.Key, value))
 			}
 		}
 	}
 	return values
 }
 
-// isPinnedTo reports whether every term of a volume's affinity asks for the Node by its name,
-// in that field or in a label.
-func isPinnedTo(pv *corev1.PersistentVolume, node *corev1.Node, name string) bool {
-	namesNode := func(r corev1.NodeSelectorRequirement) bool {
-		hasName := r.Key == metav1.ObjectNameField || r.Key == corev1.LabelHostname || node.Labels[r.Key] == name
-		return hasName && soleValue(r) == name
-	}
+// everyTermHas reports whether every term of a volume's affinity has such a requirement.
+func everyTermHas(pv *corev1.PersistentVolume, wanted func(corev1.NodeSelectorRequirement) bool) bool {
 	return !slices.ContainsFunc(affinityTerms(pv), func(term corev1.NodeSelectorTerm) bool {
-		return !slices.ContainsFunc(slices.Concat(term.MatchFields, term.MatchExpressions), namesNode)
+		return !slices.ContainsFunc(slices.Concat(term.MatchFields, term.MatchExpressions), wanted)
 	})
 }

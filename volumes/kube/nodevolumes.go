@@ -188,17 +188,19 @@ func (nv *nodeVolumes) status(vm volumes.NodeResult) DrainStatus {
 		namesNoDisk := errors.Is(v.Cloud.Err, volumes.ErrInvalidID)
 		cloudWouldDestroy := e.inCloud && !namesNoDisk && !outlivesVM(v.Cloud)
 		v.doomed = e.local || cloudWouldDestroy
+		attachWanted := e.attachment != nil && e.attachment.DeletionTimestamp == nil
+		v.arriving = attachWanted && v.Cloud.State == volumes.Detached && vm.State != volumes.NodeGone
 		listedOtherwise := named[v.ID] && ignoredSlots[slotOf(v.Cloud)]
 		switch {
 		case nv.ignored[v.ID] || listedOtherwise || nv.ignoredByRule(v):
-			v.Reason, v.doomed = "on the ignore list", false
+			v.Reason, v.doomed, v.arriving = "on the ignore list", false, false
 			status.Ignored = append(status.Ignored, v)
 		case onlyLocal:
 			v.Reason, v.AtRisk = "stored on the VM", true
 			status.Ignored = append(status.Ignored, v)
 		case e.daemonSet && len(v.Pods) == 0:
 			mayNotSurvive := e.inCloud && !survivesVM(v.Cloud)
-			v.Reason, v.AtRisk = "used by a DaemonSet", e.local || mayNotSurvive
+			v.Reason, v.AtRisk = "used by a DaemonSet", e.local || mayNotSurvive || v.arriving
 			status.Ignored = append(status.Ignored, v)
 		default:
 			v.Reason = reasonFor(v, e.attachment)

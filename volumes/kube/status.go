@@ -48,6 +48,7 @@ type Volume struct {
 
 	doomed          bool // deleting the VM as it is would destroy it, or might
 	detachRequested bool // its VolumeAttachment is being deleted
+	arriving        bool // it is detached, and its VolumeAttachment asks for an attach
 }
 
 // Drained reports whether every volume that is waited for is off the node.
@@ -87,6 +88,13 @@ func (s DrainStatus) heldInCluster() bool {
 
 func (s DrainStatus) atRisk() []Volume {
 	return slices.DeleteFunc(slices.Clone(s.Ignored), func(v Volume) bool { return !v.AtRisk })
+}
+
+// isSettling reports whether a detach is under way, or an attach may be. Only the attach shows
+// whether its disk will die with the VM.
+func (s DrainStatus) isSettling() bool {
+	arriving := func(v Volume) bool { return v.arriving }
+	return slices.ContainsFunc(s.Remaining, Volume.isLeaving) || slices.ContainsFunc(slices.Concat(s.Remaining, s.Ignored), arriving)
 }
 
 func (s DrainStatus) doomed() []Volume {
