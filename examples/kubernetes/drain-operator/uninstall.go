@@ -24,15 +24,23 @@ import (
 const cleanUpTimeout = time.Minute
 
 // marks chooses the controllers whose marks on Nodes and Machines are to be removed.
-type marks struct{ machineGate, failover, drains, autoscalerGate bool }
+type marks struct {
+	machineGate, failover, drains, autoscalerGate bool
+	// mayComeBack leaves the hook on a Machine that is being deleted, since it cannot be put back.
+	mayComeBack bool
+}
 
 // remove goes on past a failure. It begins with the marks that would do most harm if left.
 func (c *config) remove(ctx context.Context, api kubernetes.Interface, m marks) error {
 	var errs []error
 	if m.machineGate {
+		unhook := kube.RemoveMachineGate
+		if m.mayComeBack {
+			unhook = kube.SuspendMachineGate
+		}
 		machines, err := c.connectToMachines()
 		if err == nil {
-			err = kube.RemoveMachineGate(ctx, machines)
+			err = unhook(ctx, machines)
 		}
 		errs = append(errs, err)
 	}
@@ -70,10 +78,12 @@ func (c *config) cleanUp(ctx context.Context, api kubernetes.Interface) {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), cleanUpTimeout)
 	defer cancel()
 	d, err := api.AppsV1().Deployments(c.deployment.Namespace).Get(ctx, c.deployment.Name, metav1.GetOptions{})
-	// The service account and its roles may have been deleted along with the Deployment.
-	deleted := apierrors.IsNotFound(err) || apierrors.IsUnauthorized(err) || apierrors.IsForbidden(err)
-	if err == nil || deleted {
-		ending := deleted || !wantsPods(d)
+	// The service account and its roles may have been deleted along with the Deployment. Or a
+	// token has only expired, and this is a restart.
+	refused := apierrors.IsUnauthorized(err) || apierrors.IsForbidden(err)
+	if err == nil || refused || apierrors.IsNotFound(err) {
+		ending := err != nil || !wantsPods(d)
+		scaledToZero := err == nil && ending && d.DeletionTimestamp == nil
 		dropped := func(flag string) bool { return ending || !hasFlag(d, flag) }
 		failoverDropped := dropped(failoverFlag) || hasFlag(d, dryRunFlag)
 		err = c.remove(ctx, api, marks{
@@ -81,6 +91,7 @@ func (c *config) cleanUp(ctx context.Context, api kubernetes.Interface) {
 			failover:       c.failoverWrites() && failoverDropped,
 			drains:         ending,
 			autoscalerGate: c.autoscaler && dropped(autoscalerFlag),
+			mayComeBack:    refused || scaledToZero,
 		})
 	}
 	if err != nil {
