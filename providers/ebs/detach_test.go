@@ -277,11 +277,6 @@ func TestResultsAreTrueUnderStaleReadsAndFaults(t *testing.T) {
 		opts := ebssim.Options{Outcome: ebssim.UniformOutcome(seed, time.Second, 4*time.Second), KeepDetached: time.Duration(seed) * time.Second}
 		simulate(t, opts, func(r *rig) {
 			r.Ctx = r.Within(15 * time.Minute)
-			// An exclusive attach of the Multi-Attach volume reads for 5 s first. That is about as
-			// many requests as there are between two faults, so several attempts in a row can fail.
-			driver, err := r.cloud.NewDriver()
-			r.Must(err)
-			r.Client = r.ClientOf(driver, &volumes.Options{MaxAttempts: 10})
 			nodes := []volumes.NodeID{r.node(), r.node()}
 			ids := []volumes.VolumeID{r.volume(), r.volume(), r.multiAttachVolume()}
 			time.Sleep(time.Minute)

@@ -111,3 +111,36 @@ func TestSecondHolderIsRefusedAndLeftAlone(t *testing.T) {
 		r.wantWrites(1, 0)
 	})
 }
+
+func TestAFailedReadDoesNotRestartTheWaitBeforeAnExclusiveAttach(t *testing.T) {
+	for name, test := range map[string]struct {
+		outage     time.Duration
+		wantWrites int
+		within     time.Duration
+	}{
+		"brief":   {outage: time.Second, wantWrites: 1, within: 8 * time.Second},
+		"lasting": {outage: time.Hour, wantWrites: 0, within: 13 * time.Second},
+	} {
+		t.Run(name, func(t *testing.T) {
+			simulate(t, ebssim.Options{}, func(r *rig) {
+				node, volume := r.node(), r.multiAttachVolume()
+				time.Sleep(time.Minute)
+				driver, err := r.cloud.NewDriver()
+				r.Must(err)
+				r.Client = r.ClientOf(driver, &volumes.Options{MaxAttempts: 1})
+				began := time.Now()
+				r.cloud.SetFaults(func(volumestest.Request) (fault volumestest.Fault) {
+					if since := time.Since(began) - time.Second; since > 0 && since < test.outage {
+						fault.Kind = volumestest.Unavailable
+					}
+					return fault
+				})
+				got := r.attach(r.Ctx, node, volume)
+				if took := time.Since(began); (got.Err == nil) != (test.wantWrites == 1) || took > test.within {
+					r.Errorf("the one attempt ended after %v with %v, want it within %v", took, got.Err, test.within)
+				}
+				r.wantWrites(test.wantWrites, 0)
+			})
+		})
+	}
+}

@@ -68,6 +68,8 @@ type write struct {
 	pending bool
 	// Reads sent before freshFrom may be from before the last thing that happened.
 	freshFrom time.Time
+	// rereading means that the write is waiting for freshFrom, with pause between its reads.
+	rereading bool
 	pause     time.Duration
 }
 
@@ -112,7 +114,7 @@ func (w *write) observe(a *attachment) {
 }
 
 func (w *write) expectStaleReads() {
-	w.freshFrom, w.pause = time.Now().Add(w.settings.maxReadLag), 0
+	w.freshFrom, w.rereading, w.pause = time.Now().Add(w.settings.maxReadLag), false, 0
 }
 
 // readIsFresh reports whether the last read was too late to be from before the write
@@ -123,7 +125,17 @@ func (w *write) readIsFresh() bool { return !w.readAt.Before(w.freshFrom) }
 // next.
 func (w *write) retryStaleRead() bool {
 	w.pause = min(max(2*w.pause, firstRereadPause), maxRereadPause, time.Until(w.freshFrom))
-	return !w.readIsFresh()
+	w.rereading = !w.readIsFresh()
+	return w.rereading
+}
+
+// ridesOut reports whether to repeat a read that failed. A new attempt would wait out the
+// lag from the start, so a reread is repeated for as long as that would take.
+func (w *write) ridesOut(err error) bool {
+	class := backoff.ClassOf(err)
+	mayPass := class == backoff.Transient || class == backoff.Throttled
+	quickerThanRestart := w.rereading && time.Since(w.freshFrom) < w.settings.maxReadLag
+	return mayPass && quickerThanRestart
 }
 
 // reuseInstance takes another write's recent read of the node, if it was running
@@ -200,9 +212,10 @@ func (w *write) read(ctx context.Context, want sides) (*volume, error) {
 		})
 		if err = cmp.Or(err, v.Err, instanceErr); err == nil {
 			w.readAt = sent
+			return v.Value, nil
 		}
-		if err == nil || !w.pending {
-			return v.Value, err
+		if !w.pending && !w.ridesOut(err) {
+			return nil, err
 		}
 	}
 }
