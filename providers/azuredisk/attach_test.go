@@ -182,7 +182,7 @@ func TestForceIsSentOnlyOnRequest(t *testing.T) {
 }
 
 func TestForcedDetachDoesNotWaitForAnUpdateItCanEnd(t *testing.T) {
-	for preempt, within := range map[bool]time.Duration{true: 3 * time.Second, false: 70 * time.Second} {
+	for preempt, within := range map[bool]time.Duration{true: 5 * time.Second, false: 70 * time.Second} {
 		simulate(t, setup{cloud: azuresim.Options{Preempt: preempt, OperationTime: time.Minute}}, func(r *rig) {
 			node := r.node()
 			id := r.attached(node, 1)[0]

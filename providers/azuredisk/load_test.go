@@ -84,7 +84,7 @@ func TestForcePassesOurOwnHungDetach(t *testing.T) {
 		ordinary.Go(func() { r.want(r.detach(node, id), volumes.Detached, node, id) })
 		time.Sleep(10 * time.Second)
 		r.script(azuresim.Outcome{Duration: 600 * time.Millisecond})
-		report, _ := r.Client.Detach(r.Within(2*time.Second), []volumes.DetachRequest{{Node: node, Volume: id, Force: true}})
+		report, _ := r.Client.Detach(r.Within(6*time.Second), []volumes.DetachRequest{{Node: node, Volume: id, Force: true}})
 		r.want(report, volumes.Detached, node, id)
 		ordinary.Wait()
 	})

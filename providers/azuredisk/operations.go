@@ -19,33 +19,26 @@ import (
 
 // pollers has one poller for each kind of wait, since they take different times.
 type pollers struct {
-	attach, detach, force driverkit.Poller
+	attach, detach driverkit.Poller
 	// outside is for work that is not the driver's own.
 	outside driverkit.Poller
 }
 
 func (p *pollers) init() {
-	for _, poller := range []*driverkit.Poller{&p.attach, &p.detach, &p.force, &p.outside} {
+	for _, poller := range []*driverkit.Poller{&p.attach, &p.detach, &p.outside} {
 		// A VM's reads refill at 12 a minute, and an operation's polls at 15. Asking less
 		// often than that would delay a long operation to save quota that nobody needs.
 		poller.MaxInterval = computeRefill / vmReadRefill
 	}
-	// A forced detach took 0.6 s in test_vm_disk_attach_detach_api.yaml, which is in
-	// https://github.com/Azure/azure-cli/tree/0149845d/src/azure-cli/azure/cli/command_modules/vm/tests/latest/recordings.
-	p.force.Guess = time.Second
 	// Each look at another's work is a read of the VM, which has only 36.
 	p.outside.MinInterval = time.Second
 }
 
 func (p *pollers) of(changes []*volumes.Change) *driverkit.Poller {
-	switch {
-	case slices.ContainsFunc(changes, isAttach):
+	if slices.ContainsFunc(changes, isAttach) {
 		return &p.attach
-	case slices.ContainsFunc(changes, isForced):
-		return &p.force
-	default:
-		return &p.detach
 	}
+	return &p.detach
 }
 
 // maxUsualTime bounds what a slow spell can make of the waits that follow an operation's usual time.

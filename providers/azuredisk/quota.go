@@ -48,17 +48,9 @@ const (
 	lowForDiskLists = 120
 )
 
-// armBurstMemory is how long a larger bucket than the documented one is believed. It shows
-// only while that bucket is nearly full, so this has to outlast a storm.
-const armBurstMemory = time.Hour
-
 // quotas is what replies have said of the buckets, by limiter scope.
 type quotas struct {
 	budgets driverkit.Cache[string, budget]
-	// armBursts has the sizes that are larger than documented.
-	armBursts driverkit.Cache[string, int]
-	// armLeft has the count in the last reply.
-	armLeft driverkit.Cache[string, int]
 }
 
 // scopes returns the buckets that a request draws on, narrowest first.
@@ -68,10 +60,6 @@ func (q *quotas) scopes(r request) (scopes []backoff.Scope) {
 	}
 	gateway := backoff.Scope{Name: r.armScope()}
 	_, gateway.Bucket = r.armBucket()
-	if burst, ok := q.armBursts.Get(gateway.Name); ok {
-		gateway.Bucket.Rate *= float64(burst) / float64(gateway.Bucket.Burst)
-		gateway.Bucket.Burst = burst
-	}
 	return append(scopes, backoff.Scope{Name: r.subscriptionScope()}, gateway)
 }
 
@@ -131,25 +119,11 @@ func (q *quotas) noteBudgets(r request, reply *http.Response, pause func(scope s
 			pause(scope, computeRefill)
 		}
 	}
-	name, documented := r.armBucket()
-	if left, err := strconv.Atoi(header.Get("x-ms-ratelimit-remaining-subscription-global-" + name)); err == nil && left <= 0 {
-		pause(r.armScope(), armRefill)
-	}
-	left, err := strconv.Atoi(header.Get("x-ms-ratelimit-remaining-subscription-" + name))
-	if err != nil {
-		return
-	}
-	if left <= 0 {
-		pause(r.armScope(), armRefill)
-	}
-	// Two replies in a row must show a larger bucket, so that one wrong header cannot end the pacing.
-	var shown int
-	q.armLeft.Update(r.armScope(), computeRefill, func(last int) int {
-		shown = min(last, left)
-		return left
-	})
-	if known, _ := q.armBursts.Get(r.armScope()); shown >= max(known, documented.Burst) {
-		q.armBursts.Put(r.armScope(), shown, armBurstMemory)
+	name, _ := r.armBucket()
+	for _, bucket := range []string{name, "global-" + name} {
+		if left, err := strconv.Atoi(header.Get("x-ms-ratelimit-remaining-subscription-" + bucket)); err == nil && left <= 0 {
+			pause(r.armScope(), armRefill)
+		}
 	}
 }
 
