@@ -46,7 +46,7 @@ func (d *Driver) readDisks(ctx context.Context, gate *volumes.Gate, keys []readK
 // callers share requests, which are spaced as the node's region needs.
 func (d *Driver) readDisk(ctx context.Context, gate *volumes.Gate, node nodeRef, ref diskRef, poll bool) (*computepb.Disk, error) {
 	ref.project = d.projectID(ref.project)
-	reading := d.disks.Read(ctx, gate, readKey[diskRef]{ref, poll}, d.spacing(gate, node))
+	reading := d.disks.Read(ctx, gate, readKey[diskRef]{ref, poll}, d.spacing(node))
 	if reading.Err != nil {
 		return nil, reading.Err
 	}

@@ -37,9 +37,6 @@ const (
 	// fanOut bounds the single reads that one call has in flight. At a round trip of 100 ms,
 	// so many use a minute's default quota in ten seconds, so more would gain nothing.
 	fanOut = 16
-	// gather is how long work that arrives together is given to do so: little beside a round trip.
-	// Without it, retries would probe a VM's full queue one by one.
-	gather = 5 * time.Millisecond
 	// cacheTTL is how long a fact that can be learnt again is kept. It outlasts a rollout,
 	// and one read an hour costs nothing.
 	cacheTTL = time.Hour
@@ -118,8 +115,6 @@ type Driver struct {
 	// ended has the time at which an operation was first seen to be over, by its name.
 	// One that is forgotten only costs a further read.
 	ended driverkit.Cache[string, time.Time]
-	// lastDone is the last change that was seen done. It only chooses how to read.
-	lastDone driverkit.Cache[nodeVolume, volumes.Action]
 	// projectIDs maps project numbers to IDs.
 	projectIDs driverkit.Cache[string, string]
 }
@@ -156,7 +151,7 @@ func New(ctx context.Context, opts *Options, clientOpts ...option.ClientOption) 
 	d.disks.Fetch, d.disks.Group = d.readDisks, func(k readKey[diskRef]) string { return k.group(path.Dir(string(k.ref.key()))) }
 	d.listings.Fetch, d.listings.Group = d.fetchActivity, func(k readKey[zoneRef]) string { return k.group(k.ref.path()) }
 	d.operations.Fetch, d.operations.Group = d.pollOperations, func(ref operationRef) string { return ref.node.path() }
-	d.lastDone.Limit, d.ended.Limit = cacheLimit, cacheLimit
+	d.ended.Limit = cacheLimit
 	return d, nil
 }
 
@@ -168,7 +163,6 @@ func (d *Driver) Info() volumes.DriverInfo {
 		ChangesPerGroup: d.concurrentOperations,
 		// GCE itself refuses a second holder of a disk that cannot be shared.
 		ConcurrentSharing: true,
-		Gather:            gather,
 		LateEffect:        lateEffect,
 		PublishContext:    publishContext,
 		CSI:               d.csi(),

@@ -89,7 +89,7 @@ func TestFullQueueIsBusyAndSlowsNoOtherNode(t *testing.T) {
 		if _, ok := backoff.RetryAfter(err); !ok || !strings.Contains(fmt.Sprint(err), "node is busy") || errors.Is(err, volumes.ErrUnconfirmed) {
 			r.Errorf("got %v, want a clean refusal that says the node is busy and for how long", err)
 		}
-		atMost(r, "probes of the full queue", r.Traffic().Writes, 4)
+		atMost(r, "probes of the full queue, at one for each attempt", r.Traffic().Writes, 4*len(disks))
 		atMost(r, "time on the other node", testrig.Timed(func() { r.Must(r.attach(other, r.AddVolume("single"))) }), 1600*time.Millisecond)
 		time.Sleep(time.Minute)
 		r.Must(r.attach(busy, disks...))

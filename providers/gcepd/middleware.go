@@ -86,6 +86,24 @@ func (m *middleware) admit(ctx context.Context, c call, send func(context.Contex
 	return m.limiter.Do(ctx, backoff.Request{Scopes: c.Scopes, Since: time.Now()}, send)
 }
 
+const (
+	// reservedShare of the read quota is left for the driver.
+	reservedShare = 1.0 / 8
+	// maxSpacing bounds the delay of one read. It is well under the time that an operation takes.
+	maxSpacing = 2 * time.Second
+)
+
+// spreadReads returns the time between reads that spreads the limiter's headroom over the rest
+// of the minute, since running out would stall every write until the next.
+func spreadReads(headroom float64) time.Duration {
+	quotaLeft := headroom - reservedShare
+	if quotaLeft <= 0 {
+		return maxSpacing
+	}
+	minuteLeft := time.Until(time.Now().Truncate(time.Minute).Add(time.Minute)).Minutes()
+	return min(time.Duration(float64(evenSpacing)*minuteLeft/quotaLeft), maxSpacing)
+}
+
 // outcomeOf returns what the limiter is to learn from a request, to which Transient says
 // nothing. GCE throttles with a 403, so only the body tells. It is left whole for the caller.
 func (c call) outcomeOf(reply *http.Response, err error) error {

@@ -76,20 +76,20 @@ func (a *attempt) planQuickly(ctx context.Context, c *volumes.Change) (*write, e
 
 // planAfterPending waits for the operations that could undo a change, and reads the
 // node. It returns no write if that closes the change.
-func (a *attempt) planAfterPending(ctx context.Context, c *volumes.Change, seenDone bool) (*write, error) {
+func (a *attempt) planAfterPending(ctx context.Context, c *volumes.Change) (*write, error) {
 	earlierAttach := a.unconfirmedAttachHere(c)
 	if err := a.waitForEarlier(ctx, c); err != nil {
 		return nil, err
 	}
 	w := &write{Change: c}
-	view, err := a.readAtRest(ctx, w, seenDone)
+	view, err := a.readAtRest(ctx, w)
 	if err == nil && c.Action == volumes.ActionAttach {
 		w.overLeftover, err = a.doubtEntry(ctx, c, &view, earlierAttach)
 	}
 	if err != nil {
 		return nil, err
 	}
-	if !w.overLeftover && a.observe(c, view) {
+	if !w.overLeftover && c.Observe(view) {
 		return nil, nil
 	}
 	if c.Action == volumes.ActionAttach {
@@ -100,29 +100,22 @@ func (a *attempt) planAfterPending(ctx context.Context, c *volumes.Change, seenD
 	return a.plan(w, &view)
 }
 
-// readAtRest returns a view of the node that no pending operation could overturn.
-//
-// A change that this driver has seen done most likely still is. So it is read at once, in
-// a list if need be, and the one listing that follows serves both ends. Otherwise the read
+// readAtRest returns a view of the node that no pending operation could overturn. The read
 // is a get, in case lists lag.
-func (a *attempt) readAtRest(ctx context.Context, w *write, seenDone bool) (view volumes.NodeView, err error) {
-	listedBefore := !seenDone
-	if listedBefore {
-		if err := a.waitForPending(ctx, w.Change, a.began, ""); err != nil {
-			return view, err
-		}
+func (a *attempt) readAtRest(ctx context.Context, w *write) (view volumes.NodeView, err error) {
+	if err := a.waitForPending(ctx, w.Change, a.began, ""); err != nil {
+		return view, err
 	}
 	for range maxRechecks + 1 {
-		view, w.instanceID, err = a.readNode(ctx, a.gate, a.node, w.Volume, readOptions{listed: seenDone})
+		view, w.instanceID, err = a.readNode(ctx, a.gate, a.node, w.Volume, readOptions{})
 		// A write is confirmed on its own, so the read before it need not be at rest.
-		writeFollows := listedBefore && !shows(&view, w.Intent)
+		writeFollows := !shows(&view, w.Intent)
 		if writeFollows || err != nil {
 			return view, err
 		}
 		if overlapped, err := a.waitForOverlapping(ctx, w.Change, &view, false); !overlapped || err != nil {
 			return view, err
 		}
-		listedBefore = true
 	}
 	return view, errKeptBusy
 }

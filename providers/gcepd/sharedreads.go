@@ -36,42 +36,24 @@ type readOptions struct {
 	listed bool
 }
 
-const (
-	// evenSpacing makes the default quota last a minute in a busy region, which has six
-	// series of shared reads: of instances and of disks, in each of its usual three zones.
-	evenSpacing = 6 * time.Minute / defaultReads
-	// reservedShare of the quota is left for the reads outside those series, such as verifies.
-	reservedShare = 1.0 / 8
-	// maxSpacing bounds the delay that saving reads adds at each end of a write. It is
-	// well under the time that an operation takes.
-	maxSpacing = 2 * time.Second
-)
-
-// spreadReads returns the time between reads that spreads the limiter's headroom over the rest
-// of the minute, since running out would stall every write until the next.
-func spreadReads(headroom float64) time.Duration {
-	quotaLeft := headroom - reservedShare
-	if quotaLeft <= 0 {
-		return maxSpacing
-	}
-	minuteLeft := time.Until(time.Now().Truncate(time.Minute).Add(time.Minute)).Minutes()
-	return min(time.Duration(float64(evenSpacing)*minuteLeft/quotaLeft), maxSpacing)
-}
+// evenSpacing makes the default quota last a minute in a busy region, which has six
+// series of shared reads: of instances and of disks, in each of its usual three zones.
+const evenSpacing = 6 * time.Minute / defaultReads
 
 // spacing returns the least time between the reads that a zone's writes share. It is
 // zero while few nodes are changing.
-func (d *Driver) spacing(gate *volumes.Gate, node nodeRef) time.Duration {
+func (d *Driver) spacing(node nodeRef) time.Duration {
 	if d.attempts.nodesNear(node) <= fanOut {
 		return 0
 	}
-	return spreadReads(gate.Headroom(instancesCall(node.zoneRef).Call))
+	return evenSpacing
 }
 
 // readNode reads a node for a change to one volume, and returns the ID of its
 // incarnation too. Concurrent callers share requests.
 func (d *Driver) readNode(ctx context.Context, gate *volumes.Gate, node nodeRef, volume volumes.VolumeKey, opts readOptions) (volumes.NodeView, uint64, error) {
 	var reading driverkit.Reading[*computepb.Instance]
-	if spacing := d.spacing(gate, node); opts.listed && spacing > 0 && d.refused.allowsByName(instancesCall(node.zoneRef)) {
+	if spacing := d.spacing(node); opts.listed && spacing > 0 && d.refused.allowsByName(instancesCall(node.zoneRef)) {
 		reading = d.zoneNodes.Read(ctx, gate, node, spacing)
 		if !opts.poll && backoff.ClassOf(reading.Err) == backoff.Throttled {
 			return volumes.NodeView{}, 0, reading.Err

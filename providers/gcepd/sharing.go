@@ -40,7 +40,7 @@ func (a *attempt) rivalAttaches(ctx context.Context, w *write, since time.Time) 
 	}
 	for _, name := range zones {
 		zone := zoneRef{a.node.project, name}
-		listed, err := a.activitySince(ctx, a.gate, zone, since, false, a.spacing(a.gate, a.node))
+		listed, err := a.activitySince(ctx, a.gate, zone, since, false, a.spacing(a.node))
 		if err != nil {
 			return nil, err
 		}

@@ -53,12 +53,13 @@ func TestTargetAttachAndDetach32Disks(t *testing.T) {
 				for _, disk := range disks {
 					r.WantHolders(disk, node)
 				}
-				atMost(r, "calls to attach again", r.calls(func() { r.Must(r.attach(node, disks...)) }), 2)
+				// The 3 first reads find it done, and a read at rest and a listing confirm that.
+				atMost(r, "calls to attach again", r.calls(func() { r.Must(r.attach(node, disks...)) }), 5)
 				atMost(r, "calls to detach", r.calls(func() { r.Must(r.detach(node, disks...)) }), limit)
 				for _, disk := range disks {
 					r.WantHolders(disk)
 				}
-				atMost(r, "calls to detach again", r.calls(func() { r.Must(r.detach(node, disks...)) }), 2)
+				atMost(r, "calls to detach again", r.calls(func() { r.Must(r.detach(node, disks...)) }), 4)
 			})
 		})
 	}

@@ -17,7 +17,7 @@ const lostRequestMemory = time.Hour
 
 // operationsOn returns a node's operations, from a listing that was sent after since.
 func (a *attempt) operationsOn(ctx context.Context, node nodeRef, since time.Time, poll bool) ([]nodeOperation, error) {
-	zone, err := a.activitySince(ctx, a.gate, node.zoneRef, since, poll, a.spacing(a.gate, node))
+	zone, err := a.activitySince(ctx, a.gate, node.zoneRef, since, poll, a.spacing(node))
 	return zone.byNode[node.name], err
 }
 

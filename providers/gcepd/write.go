@@ -46,9 +46,8 @@ type attempt struct {
 	mu sync.Mutex
 	// waits has a wait for each operation of someone else's, by name.
 	waits map[string]*sharedWait
-	// others is how many such operations are in the VM's queue, and writes how many
-	// the attempt has added.
-	others, writes int
+	// others is how many such operations are in the VM's queue.
+	others int
 }
 
 // write is one attachDisk or detachDisk call. It does not change once it is sent.
@@ -75,11 +74,6 @@ func (w *write) verb() volumes.Action {
 	return w.Action
 }
 
-type nodeVolume struct {
-	node   nodeRef
-	volume volumes.VolumeKey
-}
-
 // Apply makes a batch of changes to one VM, in parallel.
 func (d *Driver) Apply(ctx context.Context, gate *volumes.Gate, batch *volumes.Batch) error {
 	node, changes := splitNode(batch.Node()), batch.Open()
@@ -98,15 +92,12 @@ func (d *Driver) Apply(ctx context.Context, gate *volumes.Gate, batch *volumes.B
 func (a *attempt) apply(ctx context.Context, c *volumes.Change) error {
 	var w *write
 	var err error
-	// A change that was made or sent before may need nothing but a read.
-	last, _ := a.lastDone.Get(nodeVolume{a.node, c.Volume})
-	seenDone := last == c.Action
-	sentBefore := c.Resumed || len(a.unconfirmedInTheWay(c)) > 0
-	if !seenDone && !sentBefore {
+	// A change that was sent before may need nothing but a read.
+	if sentBefore := c.Resumed || len(a.unconfirmedInTheWay(c)) > 0; !sentBefore {
 		w, err = a.planQuickly(ctx, c)
 	}
 	if w == nil && err == nil && !c.Closed() {
-		w, err = a.planAfterPending(ctx, c, seenDone)
+		w, err = a.planAfterPending(ctx, c)
 	}
 	if w == nil {
 		return err
@@ -138,14 +129,6 @@ func (a *attempt) apply(ctx context.Context, c *volumes.Change) error {
 	return err
 }
 
-// observe is [volumes.Change.Observe], and notes a change that the view shows done.
-func (a *attempt) observe(c *volumes.Change, view volumes.NodeView) bool {
-	if shows(&view, c.Intent) {
-		a.lastDone.Put(nodeVolume{a.node, c.Volume}, c.Action, cacheTTL)
-	}
-	return c.Observe(view)
-}
-
 // shows reports whether the view has the volume on or off the node as wanted.
 func shows(view *volumes.NodeView, intent volumes.Intent) bool {
 	disk := findDisk(view, intent.Volume)
@@ -153,15 +136,6 @@ func shows(view *volumes.NodeView, intent volumes.Intent) bool {
 		return disk == nil
 	}
 	return disk != nil && disk.Err == nil
-}
-
-// reserveQueueSlot reports whether the VM's queue may have room for another write. The first
-// always goes, since others' operations may have ended.
-func (a *attempt) reserveQueueSlot() bool {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	a.writes++
-	return a.writes == 1 || a.others == 0 || a.others+a.writes <= queueDepth
 }
 
 // filledByOthers reports that the VM's queue has no room however few writes are sent.
@@ -187,18 +161,14 @@ func (a *attempt) operate(ctx context.Context, w *write) (op *computepb.Operatio
 	call := writeCall(a.node, w.verb())
 	earlier, repeated := a.repeats(w)
 	var sent time.Time
-	if w.undo || a.reserveQueueSlot() {
-		err = a.gate.Write(ctx, call.Call, []*volumes.Change{w.Change}, func(ctx context.Context, _ []*volumes.Change) (err error) {
-			w.remember("")
-			sent = time.Now()
-			op, err = a.conn.mutate(ctx, a.node, w)
-			err = call.classify(err)
-			a.conn.clients.note(err)
-			return a.asQueueFull(call, err)
-		})
-	} else {
-		err = &refusal{error: conflict("node is busy: others' operations fill its queue", nil), condition: queueFull}
-	}
+	err = a.gate.Write(ctx, call.Call, []*volumes.Change{w.Change}, func(ctx context.Context, _ []*volumes.Change) (err error) {
+		w.remember("")
+		sent = time.Now()
+		op, err = a.conn.mutate(ctx, a.node, w)
+		err = call.classify(err)
+		a.conn.clients.note(err)
+		return a.asQueueFull(call, err)
+	})
 	if err == nil {
 		w.remember(op.GetName())
 		replayed := repeated && isDone(op)
@@ -255,7 +225,7 @@ func (a *attempt) confirm(ctx context.Context, w *write, expected bool, failure 
 				return cmp.Or(err, errKeptBusy)
 			}
 		}
-		if err == nil && a.observe(w.Change, view) {
+		if err == nil && w.Observe(view) {
 			return nil
 		}
 		// Reads that lag, or fail for a moment, are worth repeating. A VM that was
