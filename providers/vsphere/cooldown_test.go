@@ -52,6 +52,9 @@ func TestOneRefusalTeachesNothingAndTwoAreForgotten(t *testing.T) {
 		for refusals := 1; refusals <= 2; refusals++ {
 			simulate(t, vspheresim.Options{CNS: true, APIVersion: "9.1.0.0"}, nil, func(r rig) {
 				node := r.sim.AddNode("n")
+				if lookupWouldBeRefused := test.op == "RetrievePropertiesEx"; lookupWouldBeRefused {
+					r.verify(node)
+				}
 				for range refusals {
 					r.failNext(test.op, test.fault)
 					test.try(r, node)

@@ -130,7 +130,7 @@ func New(vcenters []VCenter, opts *Options) (*Driver, error) {
 		}
 	}
 	d.locator.Fetch = func(ctx context.Context, gate *volumes.Gate, keys []volumes.NodeKey) lookups {
-		return d.lookup(ctx, gate, keys, false)
+		return d.lookup(ctx, gate, keys)
 	}
 	return d, nil
 }

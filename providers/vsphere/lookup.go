@@ -20,7 +20,7 @@ import (
 
 const (
 	// maxSearches is the most nodes to search for one by one. A search costs up
-	// to three small calls; a scan costs three, one as large as the inventory.
+	// to five small calls; a scan costs three, one as large as the inventory.
 	maxSearches = 2
 	// slowVCenterWait is how long nodes that were found wait for the other vCenters.
 	// It is many round trips, and leaves most of a sidecar's default timeout of 15 s.
@@ -86,9 +86,8 @@ func ambiguous(count int) error {
 	return driverkit.Errorf(backoff.Blocked, "the UUID is ambiguous: %d VMs have it; name the node by its instance UUID", count)
 }
 
-// lookup asks every vCenter for the nodes. Unless thorough, it may take a template
-// for a node, to save a call that the read which follows makes needless.
-func (d *Driver) lookup(ctx context.Context, gate *volumes.Gate, keys []volumes.NodeKey, thorough bool) lookups {
+// lookup asks every vCenter for the nodes.
+func (d *Driver) lookup(ctx context.Context, gate *volumes.Gate, keys []volumes.NodeKey) lookups {
 	ctx, giveUp := context.WithCancel(ctx)
 	defer giveUp()
 	var grace *time.Timer
@@ -96,7 +95,7 @@ func (d *Driver) lookup(ctx context.Context, gate *volumes.Gate, keys []volumes.
 
 	identities, errs := make([][]vmIdentity, len(d.vcenters)), make([]error, len(d.vcenters))
 	d.eachVCenter(ctx, gate, func(i int, c conn) {
-		identities[i], errs[i] = c.identify(ctx, keys, thorough || len(d.vcenters) > 1)
+		identities[i], errs[i] = c.identify(ctx, keys)
 		if len(d.vcenters) == 1 {
 			return
 		}
@@ -150,7 +149,7 @@ func (vc *vcenter) named(err error) error {
 
 // identify returns at least the VMs that match the keys, and those that share
 // their BIOS UUIDs. With an error, it returns those of only some of the keys.
-func (c conn) identify(ctx context.Context, keys []volumes.NodeKey, thorough bool) ([]vmIdentity, error) {
+func (c conn) identify(ctx context.Context, keys []volumes.NodeKey) ([]vmIdentity, error) {
 	if err := c.ensureClient(ctx); err != nil {
 		return nil, err
 	}
@@ -168,7 +167,7 @@ func (c conn) identify(ctx context.Context, keys []volumes.NodeKey, thorough boo
 		keys = slices.DeleteFunc(slices.Clone(keys), func(key volumes.NodeKey) bool { return len(scanned.match(key)) > 0 })
 	}
 	for _, key := range keys {
-		more, err := c.search(ctx, string(key), thorough)
+		more, err := c.search(ctx, string(key))
 		if err != nil {
 			return identities, err
 		}
@@ -177,34 +176,31 @@ func (c conn) identify(ctx context.Context, keys []volumes.NodeKey, thorough boo
 	return identities, nil
 }
 
-func (c conn) search(ctx context.Context, uuid string, thorough bool) ([]vmIdentity, error) {
+func (c conn) search(ctx context.Context, uuid string) ([]vmIdentity, error) {
 	for _, spelling := range []string{uuid, swapBytes(uuid)} {
-		if found, err := c.searchIndex(ctx, spelling, false, thorough); err != nil || len(found) > 0 {
+		if found, err := c.searchIndex(ctx, spelling, false); err != nil || len(found) > 0 {
 			return found, err
 		}
 	}
-	found, err := c.searchIndex(ctx, uuid, true, true)
+	found, err := c.searchIndex(ctx, uuid, true)
 	if err != nil || len(found) != 1 || found[0].uuid == "" {
 		return found, err
 	}
 	// The BIOS UUID is the node's key only if no other VM has it.
-	twins, err := c.searchIndex(ctx, found[0].uuid, false, false)
+	twins, err := c.searchIndex(ctx, found[0].uuid, false)
 	if err != nil {
 		return nil, err
 	}
 	return append(found, twins...), nil
 }
 
-func (c conn) searchIndex(ctx context.Context, uuid string, instance, thorough bool) ([]vmIdentity, error) {
+func (c conn) searchIndex(ctx context.Context, uuid string, instance bool) ([]vmIdentity, error) {
 	request := &types.FindAllByUuid{This: *c.client().ServiceContent.SearchIndex, Uuid: uuid, VmSearch: true, InstanceUuid: &instance}
 	response, err := invokeInSession(ctx, c, "FindAllByUuid", methods.FindAllByUuid, request)
 	if err != nil {
 		return nil, err
 	}
 	vms := response.Returnval
-	if len(vms) == 1 && !thorough {
-		return []vmIdentity{{vcenter: c.vcenter, vm: vms[0], uuid: uuid}}, nil
-	}
 	contents, err := c.retrieve(ctx, objectSpecs(vms), identityProperties)
 	if err != nil {
 		return nil, err

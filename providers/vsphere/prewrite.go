@@ -18,7 +18,7 @@ func (a *attempt) readNode(ctx context.Context) error {
 	for relocations := 0; ; {
 		sent, at := time.Now(), a.driver.nodes.find(node)
 		if at == nil {
-			found := a.driver.lookup(ctx, a.gate, []volumes.NodeKey{node}, relocations > 0)[node]
+			found := a.driver.lookup(ctx, a.gate, []volumes.NodeKey{node})[node]
 			if at = found.Value; at == nil {
 				a.batch.Observe(absent(node, found.Err, sent))
 				if isGone := found.Err == nil; isGone {

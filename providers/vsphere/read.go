@@ -36,7 +36,7 @@ func (d *Driver) Describe(ctx context.Context, gate *volumes.Gate, queries []vol
 				unplaced = append(unplaced, queries[i].Node)
 			}
 		}
-		found := d.lookupAmong(ctx, gate, unplaced, len(queries), round > 0)
+		found := d.lookupAmong(ctx, gate, unplaced, len(queries))
 		for _, i := range pending {
 			node := queries[i].Node
 			if places[i] = cmp.Or(places[i], found[node].Value); places[i] == nil {
@@ -62,7 +62,7 @@ func (d *Driver) Describe(ctx context.Context, gate *volumes.Gate, queries []vol
 // lookupAmong looks up some of the nodes that were asked about, without letting a
 // silent vCenter hold up the rest. A node that is not found has no shard, so the
 // next call gives it all the time it needs.
-func (d *Driver) lookupAmong(ctx context.Context, gate *volumes.Gate, keys []volumes.NodeKey, asked int, thorough bool) lookups {
+func (d *Driver) lookupAmong(ctx context.Context, gate *volumes.Gate, keys []volumes.NodeKey, asked int) lookups {
 	if len(keys) == 0 {
 		return nil
 	}
@@ -71,7 +71,7 @@ func (d *Driver) lookupAmong(ctx context.Context, gate *volumes.Gate, keys []vol
 		ctx, cancel = context.WithTimeout(ctx, slowVCenterWait)
 		defer cancel()
 	}
-	return d.lookup(ctx, gate, keys, thorough)
+	return d.lookup(ctx, gate, keys)
 }
 
 // absent is the view of a node that a lookup did not find.

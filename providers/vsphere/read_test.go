@@ -236,7 +236,7 @@ func TestNewNodeDoesNotResendTheOthers(t *testing.T) {
 		queries := r.Populate(20, 2)
 		first := r.traffic(func() { wantAllAttached(r, r.Client, queries[1:]) })
 		cost := r.traffic(func() { wantAllAttached(r, r.Client, queries) })
-		if wantCalls(r, cost, 3); cost.ResponseBytes > first.ResponseBytes/10 {
+		if wantCalls(r, cost, 4); cost.ResponseBytes > first.ResponseBytes/10 {
 			r.Errorf("one more node took %d bytes, and the first 19 took %d", cost.ResponseBytes, first.ResponseBytes)
 		}
 		wantCalls(r, r.traffic(func() { wantAllAttached(r, r.Client, queries[:3]) }), 1)

@@ -84,7 +84,7 @@ func BenchmarkVerifyTargetsOnStockVcsim(b *testing.B) {
 func checkAttachTarget(t *testing.T, cloud volumestest.Simulator, coldCalls int) {
 	queries := testrig.New(t, cloud).Populate(3, 0)
 	client := newClient(t, must(cloud.NewDriver()))
-	for i, calls := range []int{coldCalls, 8} {
+	for i, calls := range []int{coldCalls, 9} {
 		var ids []volumes.VolumeID
 		for j := range 10 {
 			ids = append(ids, cloud.AddVolume(fmt.Sprintf("new-%d-%d", i, j)))
@@ -102,7 +102,7 @@ func checkAttachTarget(t *testing.T, cloud volumestest.Simulator, coldCalls int)
 
 func TestTargetAttachTenDisks(t *testing.T) {
 	// A cold attach also finds the VM and the datastores, and sets up two collectors.
-	for operation, coldCalls := range map[time.Duration]int{0: 14, 2 * time.Second: 15, 40 * time.Second: 15} {
+	for operation, coldCalls := range map[time.Duration]int{0: 15, 2 * time.Second: 16, 40 * time.Second: 16} {
 		t.Run(operation.String(), func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
 				checkAttachTarget(t, newSim(t, vspheresim.Options{RoundTrip: roundTrip, OperationTime: operation}), coldCalls)
@@ -110,7 +110,7 @@ func TestTargetAttachTenDisks(t *testing.T) {
 		})
 	}
 	t.Run("StockVcsim", func(t *testing.T) {
-		synctest.Test(t, func(t *testing.T) { checkAttachTarget(t, newStock(t, roundTrip), 14) })
+		synctest.Test(t, func(t *testing.T) { checkAttachTarget(t, newStock(t, roundTrip), 15) })
 	})
 }
 

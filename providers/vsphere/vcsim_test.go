@@ -120,14 +120,14 @@ func TestStoppedNodeKeepsItsDiskUntilItIsDetached(t *testing.T) {
 }
 
 // Stock vcsim says nothing of a new filter's objects until something changes.
-func TestNodesAddedOnStockVcsimJoinTheCollector(t *testing.T) {
+func TestNodesThatTheCollectorIsSilentAboutAreReadDirectly(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		cloud := newStock(t, 0)
 		queries := testrig.New(t, cloud).Populate(4, 1)
 		client := newClient(t, must(cloud.NewDriver()))
 		for n := range queries {
 			wantAllAttached(t, client, queries[:n+1])
-			wantCalls(t, testrig.New(t, cloud).Cost(func() { wantAllAttached(t, client, queries[:n+1]) }), 1)
+			wantCalls(t, testrig.New(t, cloud).Cost(func() { wantAllAttached(t, client, queries[:n+1]) }), 2)
 		}
 	})
 }

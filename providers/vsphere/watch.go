@@ -75,8 +75,7 @@ func (c conn) syncMembers(ctx context.Context, vms []ref) error {
 	if w.isMostlyIdle(vms, now) {
 		c.drop(&w.collector)
 	}
-	old := w.collector.exists()
-	if !old {
+	if !w.collector.exists() {
 		w.members, w.departed = map[ref]*member{}, 0
 	}
 	var newcomers []ref
@@ -96,19 +95,7 @@ func (c conn) syncMembers(ctx context.Context, vms []ref) error {
 	for _, vm := range newcomers {
 		w.members[vm] = &member{asked: now, gone: slices.Contains(deleted, vm)}
 	}
-	if err = c.applyUpdates(ctx, &w.collector, w.apply); err == nil && old && w.hasNoUpdateFor(vms) {
-		return errUntrustedCollector
-	}
-	return err
-}
-
-// hasNoUpdateFor reports whether the collector has said nothing of a VM that it was
-// given, and a new one would cost little more than reading these VMs directly.
-func (w *watch) hasNoUpdateFor(vms []ref) bool {
-	asksForMost := 2*len(vms) >= len(w.members)
-	return asksForMost && slices.ContainsFunc(vms, func(vm ref) bool {
-		return w.members[vm].machine == nil && !w.members[vm].gone
-	})
+	return c.applyUpdates(ctx, &w.collector, w.apply)
 }
 
 // isMostlyIdle looks at every member, and so does it only now and then.
