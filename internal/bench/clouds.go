@@ -199,6 +199,15 @@ func vCenter(id, title string, recorded *peer, base vspheresim.Options) *cloud {
 					controllers := []vspheresim.ControllerKind{vspheresim.PVSCSI, vspheresim.PVSCSI}
 					return sim.AddNodeWith(vspheresim.NodeSpec{Name: fmt.Sprint("node-", n), Controllers: controllers})
 				},
+				addVolume: func(_ int, name string) volumes.VolumeID {
+					if base.CNS || w.bulk {
+						return sim.AddVolume(name)
+					}
+					// A path that has been published before is a First Class Disk that CNS does not know.
+					id := sim.AddVolumeWith(vspheresim.VolumeSpec{Name: name, Migrated: true, Protected: true})
+					_ = sim.SetTracked(id, false) // It exists.
+					return id
+				},
 				startNeighbour: func(ctx context.Context) {
 					everyPeriod(ctx, time.Second, func() { sim.UseQuota(vsphereCallsPerSecond / 2) })
 				},

@@ -113,7 +113,7 @@ func workloadsOf(c *cloud, s suite) (names []string) {
 	switch {
 	case s == bulkSuite:
 		return bulkWorkloads
-	case s == variedSuite && slices.Contains([]*cloud{vsphere, vsphereBatch}, c):
+	case s == variedSuite && slices.Contains([]*cloud{vsphere, vsphereBatch, vspherePaths}, c):
 		return vsphereVaried
 	case c.peer == nil:
 		return nil
