@@ -9,12 +9,19 @@ import (
 
 	"github.com/vmware/govmomi/vim25/types"
 
+	"github.com/attachkit/attachkit/backoff"
+	"github.com/attachkit/attachkit/providers/driverkit"
 	"github.com/attachkit/attachkit/volumes"
 )
 
 // renewHoldersAfter is well within forgetAfter, so memory never forgets a VM that the
 // collector would not name again.
 const renewHoldersAfter = forgetAfter / 2
+
+// A VM that goes missing during a check may have been registered again, with its disks, under
+// a reference that the check did not list. So the groups are then listed again, and
+// errInventoryChanging is for when that keeps happening.
+var errInventoryChanging = driverkit.Errorf(backoff.Transient, "VMs kept leaving the inventory during the search for the volume's holders")
 
 // holderIndex keeps memory up to date for the VMs that could hold a volume.
 // vSphere's own lock is not enough: a VM that is off takes none and meets none, and
@@ -72,12 +79,29 @@ func (c conn) refreshHolders(ctx context.Context, groups []ref) error {
 	}
 	began := c.clock.Add(1)
 	x.asOf = 0
+	for range maxRelocations + 1 {
+		foundAll, err := c.readChanged(ctx, groups)
+		if err != nil {
+			return err
+		}
+		if foundAll {
+			x.asOf = began
+			return nil
+		}
+	}
+	return errInventoryChanging
+}
+
+// readChanged lists the groups and reads the VMs that have changed. It reports whether
+// they were all still there.
+func (c conn) readChanged(ctx context.Context, groups []ref) (foundAll bool, err error) {
+	x := &c.holders
 	synced, err := c.syncCollector(ctx, &x.collector, func() error { return c.syncGroups(ctx, groups) })
 	if err == nil && !synced {
 		err = c.readGroups(ctx, groups)
 	}
 	if err != nil {
-		return err
+		return false, err
 	}
 	// A VM that shows no configuration still holds what it last did.
 	maps.DeleteFunc(x.changed, func(vm ref, version string) bool {
@@ -87,11 +111,13 @@ func (c conn) refreshHolders(ctx context.Context, groups []ref) error {
 		}
 		return version == "" || version == last.version
 	})
-	if _, err := c.readDirectly(ctx, slices.Collect(maps.Keys(x.changed))); err != nil {
-		return err
+	changed := slices.Collect(maps.Keys(x.changed))
+	machines, err := c.readDirectly(ctx, changed)
+	if err != nil {
+		return false, err
 	}
-	x.changed, x.asOf = map[ref]string{}, began
-	return nil
+	x.changed = map[ref]string{}
+	return !slices.ContainsFunc(changed, func(vm ref) bool { return machines[vm] == nil }), nil
 }
 
 func (c conn) syncGroups(ctx context.Context, groups []ref) error {
@@ -196,11 +222,19 @@ func (r *resolver) groupsFor(ctx context.Context, attaches []volumes.Intent) (gr
 // other VMs in its way.
 func (r *resolver) checkHolders(ctx context.Context, target *machine, attaches []volumes.Intent) ([]error, error) {
 	r.noteNode(target)
-	all, err := r.learnHolders(ctx, attaches)
-	if err != nil {
-		return nil, err
+	for range maxRelocations + 1 {
+		began := r.clock.Add(1)
+		all, err := r.learnHolders(ctx, attaches)
+		if err != nil {
+			return nil, err
+		}
+		refusals, err := r.knownHolders(ctx, target, attaches, all)
+		lostHolder := func(attach volumes.Intent) bool { return r.memory.lostHolder(attach.Volume, began) }
+		if err != nil || !slices.ContainsFunc(attaches, lostHolder) {
+			return refusals, err
+		}
 	}
-	return r.knownHolders(ctx, target, attaches, all)
+	return nil, errInventoryChanging
 }
 
 // learnHolders brings memory up to date for the VMs that could hold the volumes, and
@@ -273,8 +307,9 @@ func (a *attempt) checkOtherVCenters(ctx context.Context, attach volumes.Intent)
 		for _, other := range vc.memory.mayHold(attach.Volume) {
 			held, err := a.isHeldThere(ctx, there, other, attach)
 			if held { // Memory may be old.
-				if _, err = there.readDirectly(ctx, []ref{other.ref}); err == nil {
-					held, err = a.isHeldThere(ctx, there, vc.memory.get(other.ref), attach)
+				var now *machine
+				if now, err = there.readAgain(ctx, other); err == nil {
+					held, err = a.isHeldThere(ctx, there, now, attach)
 				}
 			}
 			if err != nil {
@@ -286,6 +321,24 @@ func (a *attempt) checkOtherVCenters(ctx context.Context, attach volumes.Intent)
 		}
 	}
 	return nil
+}
+
+// readAgain returns a remembered VM as it is now, even if it has been registered again, or nil.
+func (c conn) readAgain(ctx context.Context, last *machine) (*machine, error) {
+	vm := last.ref
+	for range maxRelocations + 1 {
+		machines, err := c.readDirectly(ctx, []ref{vm})
+		if err != nil || machines[vm] != nil {
+			// A VM that shows no configuration still holds what it last did.
+			return cmp.Or(c.memory.get(vm), last), err
+		}
+		found, err := c.searchIndex(ctx, last.uuid, false)
+		if err != nil || len(found) == 0 {
+			return nil, err
+		}
+		vm = found[0].vm
+	}
+	return nil, errInventoryChanging
 }
 
 func (a *attempt) isHeldThere(ctx context.Context, there *resolver, other *machine, attach volumes.Intent) (bool, error) {

@@ -6,6 +6,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/attachkit/attachkit/providers/driverkit"
 	"github.com/attachkit/attachkit/volumes"
 )
 
@@ -23,7 +24,9 @@ type memory struct {
 	machines map[ref]*remembered
 	// holders has the VMs of each disk, by the baseName of each of its names.
 	holders map[string][]ref
-	swept   time.Time
+	// holderLeft has, by the same names, when a holder was last found missing.
+	holderLeft driverkit.Cache[string, uint64]
+	swept      time.Time
 }
 
 type remembered struct {
@@ -132,8 +135,20 @@ func (mem *memory) filesOf(id volumes.VolumeKey, maxAge time.Duration) (files []
 	return files
 }
 
-func (mem *memory) forget(vm ref) {
+// forget drops a VM that was found missing. now is on the vCenter's clock.
+func (mem *memory) forget(vm ref, now uint64) {
 	mem.mu.Lock()
 	defer mem.mu.Unlock()
+	if last := mem.machines[vm]; last != nil {
+		for key := range last.machine.devices.names {
+			mem.holderLeft.Update(baseName(key), forgetAfter, func(at uint64) uint64 { return max(at, now) })
+		}
+	}
 	mem.remove(vm)
+}
+
+// lostHolder reports whether a VM with a disk like key has been found missing since that moment.
+func (mem *memory) lostHolder(key volumes.VolumeKey, since uint64) bool {
+	at, _ := mem.holderLeft.Get(baseName(key))
+	return at > since
 }

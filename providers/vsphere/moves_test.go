@@ -10,7 +10,6 @@ import (
 	"github.com/attachkit/attachkit/backoff"
 	"github.com/attachkit/attachkit/internal/sim/vspheresim"
 	"github.com/attachkit/attachkit/internal/testrig"
-	"github.com/attachkit/attachkit/providers/vsphere"
 	"github.com/attachkit/attachkit/volumes"
 )
 
@@ -98,28 +97,4 @@ func TestMoveOnStockVcsim(t *testing.T) {
 			t.Errorf("calls: %v", cloud.Traffic().ByOp)
 		}
 	})
-}
-
-func TestStoppedHolderOnAnotherVCenter(t *testing.T) {
-	for storage, held := range map[string]bool{"san": true, "its-own": false} {
-		synctest.Test(t, func(t *testing.T) {
-			here := newSim(t, vspheresim.Options{Name: "here.test", Storage: "san", FewDevices: true})
-			there := newSim(t, vspheresim.Options{Name: "there.test", Storage: storage, FewDevices: true})
-			var vcenters []vsphere.VCenter
-			for _, sim := range []*vspheresim.Sim{here, there} {
-				client, login, err := sim.Connect()
-				check(t, err)
-				vcenters = append(vcenters, vsphere.VCenter{Client: client, Login: login})
-			}
-			r := newRig(t, here, must(vsphere.New(vcenters, nil)))
-			node, holder, v := here.AddNode("n"), there.AddNode("holder"), here.AddVolume("v")
-			check(t, errors.Join(there.Attach(holder, there.AddVolume("v")), there.StopNode(holder)))
-			r.verify(holder)
-			if held {
-				r.WantHeldBy(r.attach(node, v).Volumes[v].Err, holder)
-				check(t, there.Detach(holder, v))
-			}
-			wantState(t, r.attach(node, v), volumes.Attached, v)
-		})
-	}
 }

@@ -154,7 +154,7 @@ func (c conn) readDirectly(ctx context.Context, vms []ref) (map[ref]*machine, er
 	for _, vm := range vms {
 		leftOutOfWholeRead := err == nil && machines[vm] == nil
 		if leftOutOfWholeRead {
-			c.memory.forget(vm)
+			c.memory.forget(vm, c.clock.Add(1))
 		}
 	}
 	return machines, err
