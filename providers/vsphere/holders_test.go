@@ -2,9 +2,11 @@ package vsphere_test
 
 import (
 	"errors"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"testing/synctest"
+	"time"
 
 	"github.com/vmware/govmomi/vim25/types"
 
@@ -12,6 +14,7 @@ import (
 	"github.com/attachkit/attachkit/internal/sim/vspheresim"
 	"github.com/attachkit/attachkit/providers/vsphere"
 	"github.com/attachkit/attachkit/volumes"
+	"github.com/attachkit/attachkit/volumes/volumestest"
 )
 
 // reregisterAt registers a node again just before each call whose number, from 1, is picked.
@@ -85,4 +88,26 @@ func TestStoppedHolderOnAnotherVCenter(t *testing.T) {
 			wantState(t, r.attach(node, v), volumes.Attached, v)
 		})
 	}
+}
+
+func TestDetachEndsTheDoubtOverALostAttach(t *testing.T) {
+	simulate(t, vspheresim.Options{CNS: true, OperationTime: time.Minute}, nil, func(r rig) {
+		first, second, v, other := r.sim.AddNode("first"), r.sim.AddNode("second"), r.sim.AddVolume("v"), r.sim.AddVolume("other")
+		r.sim.SetFaults(func(request volumestest.Request) (fault volumestest.Fault) {
+			if request.Write {
+				fault.Kind = volumestest.Unavailable
+			}
+			return fault
+		})
+		wantFailure(r, r.attach(first, v).Volumes[v], volumes.ErrUnconfirmed, backoff.Transient)
+		r.sim.SetFaults(nil)
+		wantState(r, r.detach(first, v), volumes.Detached, v)
+
+		// The first VM's next task could pass for the lost one.
+		var busy sync.WaitGroup
+		defer busy.Wait()
+		busy.Go(func() { wantState(r, r.attach(first, other), volumes.Attached, other) })
+		time.Sleep(time.Second)
+		wantState(r, r.attach(second, v), volumes.Attached, v)
+	})
 }

@@ -51,6 +51,7 @@ func (a *attempt) readNode(ctx context.Context) error {
 			a.at, a.vm, a.paths = at, vm, a.newResolver()
 			view := a.observable(ctx, sent)
 			view.Aliases = at.aliases
+			a.forgetLostAttaches()
 			a.batch.Observe(view)
 			a.settle()
 			return nil
@@ -98,6 +99,19 @@ func (a *attempt) earlierTasks() (tasks []string) {
 		}
 	}
 	return tasks
+}
+
+// forgetLostAttaches follows a read of the VM at rest. The client starts a detach only once a
+// lost attach of its disk can no longer arrive, so no later task of the VM is that attach.
+func (a *attempt) forgetLostAttaches() {
+	for _, c := range a.batch.Open() {
+		for _, earlier := range c.UnconfirmedWrites() {
+			attachedHere := earlier.Node == a.batch.Node() && earlier.Intent.Action == volumes.ActionAttach
+			if attachedHere && c.Action == volumes.ActionDetach {
+				c.ForgetWrite(earlier)
+			}
+		}
+	}
 }
 
 // readWithTasks reads a VM, or nil if it is not there. busy are those of its recent
