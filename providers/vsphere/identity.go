@@ -86,6 +86,10 @@ func (d *Driver) identify(ctx context.Context, gate *volumes.Gate, node volumes.
 // resolversFor returns a resolver for the node's vCenter, or for each one if the node is
 // gone. The client also uses the identity for the key's writes to other nodes.
 func (d *Driver) resolversFor(ctx context.Context, gate *volumes.Gate, node volumes.NodeKey) ([]*resolver, error) {
+	if len(d.vcenters) == 1 { // Later calls wait only briefly, and finding the node takes several requests.
+		c := conn{vcenter: d.vcenters[0], gate: gate}
+		return []*resolver{c.newResolver()}, c.ensureClient(ctx)
+	}
 	at, err := d.placeOf(ctx, gate, node)
 	if err != nil {
 		return nil, err

@@ -2,6 +2,7 @@ package vsphere_test
 
 import (
 	"errors"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -90,4 +91,21 @@ func TestAttachStuckOnAStoppedVMIsRememberedWhileItsTaskRuns(t *testing.T) {
 			r.WantHolders(v, stopped)
 		})
 	}
+}
+
+func TestCallsKeepTheirOrderUnderOtherNamesOfTheDiskAndTheNode(t *testing.T) {
+	simulate(t, vspheresim.Options{RoundTrip: 400 * time.Millisecond}, nil, func(r rig) {
+		const alias = "50000000-0000-4000-8000-000000000001"
+		node := r.sim.AddNodeWith(vspheresim.NodeSpec{Name: "n", InstanceUUID: alias})
+		path := r.sim.AddVolumeWith(vspheresim.VolumeSpec{Name: "v", Migrated: true})
+		id := r.sim.FirstClassID(path)
+		var earlier sync.WaitGroup
+		for _, name := range []volumes.VolumeID{path, id} {
+			earlier.Go(func() { wantState(r, r.detach(alias, name), volumes.Detached, name) })
+			time.Sleep(time.Millisecond)
+		}
+		wantState(r, r.attach(node, path), volumes.Attached, path)
+		earlier.Wait()
+		r.WantHolders(path, node)
+	})
 }
