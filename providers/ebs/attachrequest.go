@@ -60,8 +60,12 @@ func (w *attach) sendAttach(ctx context.Context, v *volume) error {
 	if at.card != 0 {
 		input.EbsCardIndex = &at.card
 	}
+	var patience time.Duration
+	if w.mustNotShare(v) {
+		patience = maxExclusiveWait
+	}
 	var began time.Time
-	sent, err := w.send(ctx, request{action: attachVolume, perishable: w.mustNotShare(v), do: func(ctx context.Context) (string, error) {
+	sent, err := w.send(ctx, request{action: attachVolume, patience: patience, do: func(ctx context.Context) (string, error) {
 		w.history.record(w.node, w.volume, recentWrite{})
 		out, err := w.client.AttachVolume(ctx, input, callOptions)
 		if err != nil {

@@ -137,8 +137,12 @@ func (w *write) sendDetach(ctx context.Context, shown *attachment, reason detach
 	if w.change.Force {
 		input.Force = aws.Bool(true)
 	}
+	var patience time.Duration
+	if reason == stuck {
+		patience = maxCureWait
+	}
 	var attachedAt time.Time
-	sent, refusal := w.send(ctx, request{action: detachVolume, perishable: reason == stuck, do: func(ctx context.Context) (string, error) {
+	sent, refusal := w.send(ctx, request{action: detachVolume, patience: patience, do: func(ctx context.Context) (string, error) {
 		if undo {
 			w.change.SetToken(undoToken)
 		}

@@ -17,6 +17,14 @@ const undoToken = "undo"
 // running instance. EC2 gives no bound, so it is far beyond the usual minute.
 const longestStart = 30 * time.Minute
 
+const (
+	// maxCureWait is how long the detach of a stuck attach may wait for quota, since the attach
+	// may end meanwhile. It is just over the time between two writes at EC2's default quota.
+	maxCureWait = 250 * time.Millisecond
+	// curePause follows a cure that had no turn in time. It is about as long as a poll's.
+	curePause = 5 * time.Second
+)
+
 // awaitOrCure follows an attachment that the volume's side shows "attaching". The cure
 // keeps nothing between its steps, so any later call can take it up from the reads.
 func (w *attach) awaitOrCure(ctx context.Context, ours, mapped *attachment) error {
@@ -68,7 +76,11 @@ func (w *attach) isOverdue(ours *attachment) bool {
 func (w *attach) detachStuck(ctx context.Context, ours *attachment) error {
 	w.change.Progress("stuck attaching as " + ours.device)
 	w.slots.quarantine(w.node, ours.device)
-	if err := w.undo(ctx, ours, stuck); err != nil {
+	err := w.undo(ctx, ours, stuck)
+	if errors.Is(err, errReadAgain) {
+		w.pause = curePause
+	}
+	if err != nil {
 		return err
 	}
 	w.attachingSince, w.inUse = time.Time{}, nil

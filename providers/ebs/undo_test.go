@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"sync"
 	"testing"
 	"time"
 
@@ -252,4 +253,36 @@ func TestCureThatWaitsForQuotaLooksAgain(t *testing.T) {
 		r.mustAttach(node, r.volume())
 		r.wantWrites(1, 1)
 	})
+}
+
+func TestCureThatWaitsOutAThrottleLooksAgain(t *testing.T) {
+	for takes := 91 * time.Second; takes < 110*time.Second; takes += time.Second {
+		outcome := func(op ebssim.Operation) ebssim.Outcome {
+			if op.Action == ebssim.AttachVolume {
+				return ebssim.Outcome{Takes: takes}
+			}
+			return ebssim.Outcome{Takes: time.Second}
+		}
+		simulate(t, ebssim.Options{Outcome: outcome}, func(r *rig) {
+			node, volume, other := r.node(), r.volume(), r.node()
+			spare, ends, throttled := r.attached(other), time.Now().Add(takes), false
+			r.cloud.SetFaults(func(request volumestest.Request) (fault volumestest.Fault) {
+				switch late := time.Since(ends); {
+				case request.Op != ebssim.DetachVolume:
+				case request.Node == other && !throttled:
+					throttled, fault.Kind, fault.RetryAfter = true, volumestest.Throttle, 4500*time.Millisecond
+				case request.Node == node && late > time.Second && late < time.Minute:
+					r.Errorf("a cure came %v after the attach had ended", late)
+				}
+				return fault
+			})
+			var background sync.WaitGroup
+			defer background.Wait()
+			background.Go(func() {
+				time.Sleep(takes - 3*time.Second)
+				r.mustDetach(other, spare)
+			})
+			r.attach(r.Within(3*time.Minute), node, volume)
+		})
+	}
 }

@@ -22,9 +22,9 @@ const (
 	// needs it to show that the volume is not the root, which it can become only
 	// by way of a stop, a detach and an attach.
 	attachReuse, detachReuse = 10 * time.Minute, 30 * time.Second
-	// maxPerishableWait is how long a perishable request may wait for quota. It is as
-	// long as a read may lag anyway, by default.
-	maxPerishableWait = 5 * time.Second
+	// maxExclusiveWait is how long an exclusive attach of a Multi-Attach volume may wait for
+	// quota. It is as long as a read may lag anyway, by default.
+	maxExclusiveWait = 5 * time.Second
 	// A read that may have been stale is repeated after a pause, which doubles from the
 	// first of these to the second. Most lag is short, and the default then takes five reads.
 	firstRereadPause, maxRereadPause = 250 * time.Millisecond, 2 * time.Second
@@ -252,21 +252,21 @@ func endedIf(ended bool) driverkit.State {
 // request is one AttachVolume or DetachVolume.
 type request struct {
 	action action
-	// perishable means that only the last read makes the request safe, since EC2 would
-	// not refuse it if things had changed. It is not sent after a long wait for quota.
-	perishable bool
+	// patience, unless it is zero, bounds the wait for quota. It is for a request that only
+	// the last read makes safe, since EC2 would not refuse it if things had changed.
+	patience time.Duration
 	// do returns the status in EC2's reply.
 	do func(context.Context) (status string, err error)
 }
 
-// send makes one request, and returns when it left. It returns errReadAgain if a
-// perishable one was not sent.
+// send makes one request, and returns when it left. It returns errReadAgain if the
+// request's patience ran out.
 func (w *write) send(ctx context.Context, r request) (sent time.Time, err error) {
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
 	inTime := func() bool { return true }
-	if r.perishable {
-		expiry := time.AfterFunc(maxPerishableWait, func() { cancel(errReadAgain) })
+	if r.patience > 0 {
+		expiry := time.AfterFunc(r.patience, func() { cancel(errReadAgain) })
 		defer expiry.Stop()
 		inTime = expiry.Stop
 	}
