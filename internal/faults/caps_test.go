@@ -189,11 +189,17 @@ func (r *run) checkRetryAfter() {
 		if len(candidates) != 1 {
 			continue // It was never heard, or cannot be told from another.
 		}
-		heard := candidates[0]
+		// Of throttles that were sent together, the reply may be any one.
+		heard, retryAfter := candidates[0], refused.fault.RetryAfter
+		for _, other := range r.requests {
+			if other.at == refused.at && other.fault.RetryAfter > 0 {
+				retryAfter = min(retryAfter, other.fault.RetryAfter)
+			}
+		}
 		for _, next := range r.replies {
 			sent := next.at - next.Duration
 			if next.client == heard.client && next.Op == heard.Op && next.Node == heard.Node &&
-				sent > heard.at && sent < heard.at+refused.fault.RetryAfter {
+				sent > heard.at && sent < heard.at+retryAfter {
 				r.violatef(capsHold, "%s was sent at %s, within the Retry-After heard at %s", next.Op, clock(sent), clock(heard.at))
 			}
 		}
